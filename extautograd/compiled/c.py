@@ -1,0 +1,30 @@
+"""C source to a loaded library."""
+
+import ctypes
+from collections.abc import Iterable
+
+from extautograd.compiled.cache import Source, build, split_flags
+
+
+def compile_c(source: Source, *, flags: str | Iterable[Source] = ()) -> ctypes.CDLL:
+    """Compile C text, or the file at a path, and load it.
+
+    `flags` go to the compiler, such as `["-llapack"]`. Builds are cached by content: after an
+    edit to the source or a header, call this again to get the new code, with no restart.
+
+    >>> import ctypes
+    >>> twice = compile_c("double twice(double x) { return 2 * x; }").twice
+    >>> twice.argtypes, twice.restype = [ctypes.c_double], ctypes.c_double
+    >>> twice(21)
+    42.0
+    """
+    # Older compilers assume that an undeclared function returns int, and the result is garbage.
+    strict = "-Werror=implicit-function-declaration"
+    library = build(source, "C", [strict, *split_flags(flags), "-lm"])
+    try:
+        return ctypes.CDLL(str(library))
+    except OSError as error:
+        raise RuntimeError(
+            f"The code compiled, but does not load: {error}\nIf it calls another library, name "
+            'that in flags, such as ["-llapack"], with "-Wl,-rpath,FOLDER" if it lies elsewhere.'
+        ) from error

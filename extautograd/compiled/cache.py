@@ -1,0 +1,143 @@
+"""The one build cache, for C and C++.
+
+A library's file name is a hash of all that went into it. So a file is never stale and never
+rewritten, and edited code gets a new path, which matters because the loader would hand back the
+old code for a path that it has already opened.
+"""
+
+import hashlib
+import json
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import platformdirs
+import torch
+from filelock import FileLock, Timeout
+
+from extautograd.compiled.compiler import Compiler, find_compiler
+
+Source = str | os.PathLike[str]
+
+_SUFFIX = {"C": ".c", "C++": ".cpp"}
+_SEARCH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
+# Without -Bsymbolic, a library's call to its own `step` or `gamma` would reach the C library's.
+_SHARED = ("-shared", "-fPIC", "-O2", *(["-Wl,-Bsymbolic"] if sys.platform == "linux" else []))
+
+
+def build(source: Source, language: str, flags: Sequence[str]) -> Path:
+    """The path of a shared library built from `source`, text or a file. Compiles only if needed."""
+    file = _source_file(source, language)
+    compiler = find_compiler(language)
+    recipe = _digest(
+        (file or source, compiler, _SHARED, flags),
+        (torch.__version__, torch.version.git_version, torch.__file__, sys.version),
+        [os.environ.get(name) for name in _SEARCH_VARIABLES],
+    )
+    folder = _folder(recipe)
+    if library := _built(folder):
+        return library
+    label = file.name if file else f"{language} source"
+    # The system releases this lock when its holder dies, so a killed build blocks nobody.
+    lock = FileLock(folder / "lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        _say(f"waiting for another process that is compiling {label}")
+        lock.acquire()
+    try:
+        if file is None:
+            file = folder / f"source{_SUFFIX[language]}"
+            file.write_text(str(source), encoding="utf-8")
+            flags = ["-iquote", ".", *flags]  # Text has no folder of its own for #include "...".
+        return _built(folder) or _compile(compiler, [*_SHARED, str(file), *flags], folder, label)
+    finally:
+        lock.release()
+
+
+def split_flags(flags: str | Iterable[Source]) -> list[str]:
+    """A user's `flags=` as a list of arguments."""
+    return shlex.split(flags) if isinstance(flags, str) else [os.fspath(flag) for flag in flags]
+
+
+def _compile(compiler: Compiler, arguments: list[str], folder: Path, label: str) -> Path:
+    for leftover in folder.glob("partial-*"):  # From a build that was killed.
+        shutil.rmtree(leftover, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix="partial-", dir=folder) as scratch:
+        _say(f"compiling {label}; the result will be cached")
+        inputs = _inputs(compiler, arguments)
+        library = _library(folder, inputs)
+        if not library.exists():
+            warnings = compiler.run([*arguments, "-o", f"{scratch}/library"]).stderr
+            print(warnings, end="", file=sys.stderr)
+            if library != _library(folder, inputs):
+                raise RuntimeError(f"{label} or a header changed while it compiled. Try again.")
+            os.replace(f"{scratch}/library", library)  # Whole or not at all.
+        Path(scratch, "inputs").write_text(json.dumps(inputs))
+        os.replace(f"{scratch}/inputs", folder / "inputs.json")
+    return library
+
+
+def _built(folder: Path) -> Path | None:
+    """The library for the files as they are now, if there is one. Runs no compiler."""
+    try:
+        library = _library(folder, json.loads((folder / "inputs.json").read_text()))
+    except (OSError, ValueError):
+        return None
+    return library if library.exists() else None
+
+
+def _inputs(compiler: Compiler, arguments: list[str]) -> list[str]:
+    """The files whose content decides the result: sources, headers, objects and archives."""
+    # The recipe's torch build stands for its thousands of headers.
+    own = str(Path(torch.__file__).parent) + os.sep
+    read = [path for path in compiler.files_read(arguments) if not path.startswith(own)]
+    folders = [argument[2:] for argument in arguments if argument.startswith("-L")]
+    folders += [argument for argument in arguments if os.path.isdir(argument)]  # As in "-L", dir.
+    names = [argument[2:] for argument in arguments if argument.startswith("-l")]
+    archives = [f"{folder}/lib{name}.a" for folder in folders for name in names]
+    return sorted({*read, *filter(os.path.isfile, [*arguments, *archives])})
+
+
+def _library(folder: Path, inputs: list[str]) -> Path:
+    contents = [hashlib.sha256(Path(path).read_bytes()).digest() for path in inputs]
+    return folder / f"{_digest(inputs, contents)}.so"
+
+
+def _source_file(source: Source, language: str) -> Path | None:
+    """The file that `source` names, or None if it is the code itself."""
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"source must be {language} text or a path, not {type(source).__name__}.")
+    if isinstance(source, str) and not os.path.isfile(source) and set(source) & set("\n;{#"):
+        return None
+    path = Path(source).expanduser().absolute()
+    if path.suffix in (".so", ".dylib", ".dll"):
+        raise ValueError(f"{path.name} is already compiled. Load it with ctypes.CDLL(path).")
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}. Give {language} text, or a file's path.")
+    return path
+
+
+def _folder(recipe: str) -> Path:
+    root = os.environ.get("EXTAUTOGRAD_CACHE") or platformdirs.user_cache_dir("extautograd")
+    folder = Path(root).expanduser().absolute() / recipe
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RuntimeError(
+            f"The build cache {root} cannot be written ({error.strerror}). "
+            "Set EXTAUTOGRAD_CACHE to a folder of your own."
+        ) from error
+    return folder
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+def _say(message: str) -> None:
+    print(f"extautograd: {message}", file=sys.stderr, flush=True)

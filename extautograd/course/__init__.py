@@ -1,0 +1,1 @@
+"""What the notebooks need: grading, plot style and the command line."""

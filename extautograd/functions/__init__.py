@@ -1,0 +1,1 @@
+"""The Functions that the lessons derive, and the machinery that they share."""

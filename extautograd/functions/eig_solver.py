@@ -1,0 +1,114 @@
+"""Running an outside eigensolver on tensors, and guarding the derivative of what it found."""
+
+import reprlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from extautograd.boundary import as_numbers, placement, require_tensor, to_array, to_tensor, widened
+from extautograd.functions.transforms import Rule
+from extautograd.functions.wrapping import require_callable
+from extautograd.numerics import spectra
+
+Solver = Callable[[np.ndarray], tuple[Any, Any]]
+_EPS64 = float(np.finfo(np.float64).eps)
+
+
+def solve(A: Tensor, solver: Solver | None, *, hermitian: bool) -> tuple[Tensor, Tensor]:
+    """The eigenpairs of each matrix in `A`, in order and normalised."""
+    require_tensor(A, "A")
+    require_square(A.shape)
+    if solver is not None:
+        require_callable(solver, "solver")
+    precision, device = placement([A])
+    matrices = widened(to_array(A))
+    if not np.isfinite(matrices).all():
+        where = np.argwhere(~np.isfinite(matrices))[0].tolist()
+        raise ValueError(
+            f"An eigenproblem needs a finite matrix, but A{where} is {matrices[*where]}. "
+            "Look for the cause in the code that computed A."
+        )
+    if hermitian:
+        matrices = spectra.hermitian_part(matrices, torch.finfo(precision).eps)
+    # The results' kind depends on the input's alone, never on what the solver happens to return.
+    values = np.empty(A.shape[:-1], np.float64 if hermitian else np.complex128)
+    vectors = np.empty(A.shape, matrices.dtype if hermitian else np.complex128)
+    if matrices.size and solver is None:
+        L, V = np.linalg.eigh(matrices) if hermitian else np.linalg.eig(matrices)
+        values[...], V = spectra.in_order(L, V, _EPS64)
+        vectors[...] = spectra.normalised(V, _EPS64)
+    elif matrices.size and solver is not None:
+        for index in np.ndindex(A.shape[:-2]):
+            values[index], vectors[index] = _ask(solver, matrices[index], hermitian, precision)
+    precision = torch.promote_types(precision, torch.float32)  # torch solves nothing in half.
+    return to_tensor(values, precision, device), to_tensor(vectors, precision, device)
+
+
+def require_square(shape: Sequence[int]) -> None:
+    if len(shape) < 2 or shape[-1] != shape[-2]:
+        raise ValueError(
+            f"An eigenproblem needs a square matrix, or a batch (..., n, n), not shape "
+            f"{tuple(shape)}. For a rectangular matrix, see torch.linalg.svd."
+        )
+
+
+def require_distinct(A: Tensor, values: Tensor, vectors: Tensor, *, hermitian: bool) -> None:
+    """Refuse a derivative at repeated eigenvalues."""
+    # An `if` on tensor values fails under torch.func, so the test runs outside torch.
+    test = Rule(partial(_test_gaps, hermitian), "eig")
+    test((), (A.detach(), values.detach(), vectors.detach()))
+
+
+def _test_gaps(hermitian: bool, _: Sequence[Any], point: Sequence[Tensor]) -> tuple[None]:
+    matrices, values, vectors = (to_array(tensor) for tensor in point)
+    if hermitian:
+        matrices = matrices / 2 + spectra.adjoint(matrices) / 2
+    spectra.require_distinct(matrices, values, vectors, torch.finfo(point[1].dtype).eps, hermitian)
+    return (None,)
+
+
+def _ask(
+    solver: Solver, matrix: np.ndarray, hermitian: bool, precision: torch.dtype
+) -> tuple[np.ndarray, np.ndarray]:
+    """One matrix's eigenpairs from a user's solver, which is trusted for nothing."""
+    values, vectors = _unpack(solver(matrix.copy()), len(matrix))
+    eps = max([_EPS64, *(np.finfo(a.dtype).eps for a in (values, vectors) if a.dtype.kind in "fc")])
+    needed = max(eps, torch.finfo(torch.promote_types(precision, torch.float32)).eps)
+    values, vectors = widened(values), spectra.normalised(widened(vectors), eps)
+    # The residual shows how many digits the solver really kept, whatever its dtype claims.
+    eps = max(eps, spectra.require_solution(matrix, values, vectors, needed))
+    values, vectors = spectra.in_order(values, vectors, eps)
+    if hermitian:
+        values, vectors = values.real, spectra.orthonormal(vectors, real=np.isrealobj(matrix))
+        try:
+            spectra.require_solution(matrix, values, vectors, needed)
+        except ValueError:
+            raise ValueError(
+                "The solver's eigenvectors are too nearly parallel to be made orthonormal. "
+                "Use a solver for Hermitian matrices."
+            ) from None
+    return values, spectra.normalised(vectors, eps)
+
+
+def _unpack(result: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            f"The solver must return the pair (values, vectors), not {reprlib.repr(result)}."
+        )
+    values = as_numbers(result[0], "The solver's first result, the values,")
+    vectors = as_numbers(result[1], "The solver's second result, the vectors,")
+    if values.shape != (n,) or vectors.shape != (n, n):
+        raise ValueError(
+            f"The solver returned values {values.shape} and vectors {vectors.shape}. The "
+            f"derivative needs all the eigenpairs: values {(n,)}, then vectors {(n, n)}."
+        )
+    if not (np.isfinite(values).all() and np.isfinite(vectors).all() and vectors.any(0).all()):
+        raise ValueError(
+            "The solver returned NaN, infinity or a zero vector for a finite matrix. "
+            "Check whether it converged."
+        )
+    return values, vectors

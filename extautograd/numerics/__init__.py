@@ -1,0 +1,1 @@
+"""Numerical methods on NumPy arrays. Nothing here imports torch."""

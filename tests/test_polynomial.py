@@ -1,0 +1,115 @@
+import ctypes
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import REAL, close, leaf, random, shapes, torch_polynomial, views
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.autograd import gradcheck, gradgradcheck
+from torch.func import vmap
+
+import extautograd as ea
+from extautograd.functions import polynomial_kernels
+from extautograd.resources import NATIVE
+
+BATCHES = [((), ()), ((3,), (3,)), ((), (3,)), ((3,), ()), ((2, 1), (3,))]
+
+
+@pytest.mark.parametrize(("left", "right"), BATCHES)
+def test_gradcheck(left, right):
+    inputs = random(*left, 4), random(*right, 2)
+    assert gradcheck(ea.polynomial, inputs, check_forward_ad=True)
+    assert gradgradcheck(ea.polynomial, inputs, check_fwd_over_rev=True)
+
+
+@given(data=st.data(), batch=shapes, dtype=st.sampled_from(REAL))
+def test_matches_torch_on_any_layout(data, batch, dtype):
+    inputs = [data.draw(views((*batch, n), dtype)).requires_grad_() for n in (4, 2)]
+    grad = data.draw(views(batch, dtype))
+    got, want = ea.polynomial(*inputs), torch_polynomial(*(x.double() for x in inputs)).to(dtype)
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, grad) for y in (got, want)))
+
+
+def test_third_and_fourth_derivatives():
+    t = leaf(1.5)  # p0 = u = t and the rest 1 give t^3 + t + 2; its square has these derivatives.
+    one = torch.ones_like(t)
+    y = ea.polynomial(torch.stack([t, one, one, one]), torch.stack([t, one])) ** 2
+    derivatives = [(y := torch.autograd.grad(y, t, create_graph=True)[0]) for _ in range(4)]
+    close(derivatives[2], 120 * 1.5**3 + 48 * 1.5 + 24)
+    close(derivatives[3], 360 * 1.5**2 + 48)
+
+
+@pytest.mark.parametrize("in_dims", [(0, 0), (0, None), (None, 0), (1, 0)])
+@pytest.mark.parametrize(("left", "right"), BATCHES)
+def test_vmap_lines_up_its_axis(in_dims, left, right):
+    def mapped(shape, dim):
+        return random(*shape) if dim is None else random(5, *shape).movedim(0, dim)
+
+    inputs = mapped((*left, 4), in_dims[0]), mapped((*right, 2), in_dims[1])
+    for transform in (lambda f: f, lambda f: torch.func.jacrev(f, (0, 1)), torch.func.hessian):
+        got, want = (
+            vmap(transform(f), in_dims)(*inputs) for f in (ea.polynomial, torch_polynomial)
+        )
+        torch.testing.assert_close(got, want)
+
+
+def test_mixed_precision_and_integer_points():
+    params = random(4, dtype=torch.float32)
+    assert ea.polynomial(params, random(2)).dtype == torch.float64
+    y = ea.polynomial(params, torch.tensor([2, 5]))
+    assert y.dtype == torch.float32
+    close(torch.autograd.grad(y, params)[0], [4, 2, 1, 5])
+    _, tangent = torch.func.jvp(
+        lambda p: ea.polynomial(p, torch.tensor([2, 5])), (params,), (params,)
+    )
+    close(tangent, y, 1e-6)
+    for second in (torch.func.hessian, lambda f: torch.func.jacrev(torch.func.jacrev(f))):
+        got = second(lambda p: ea.polynomial(p, torch.tensor([2, 5])) ** 2)(params)
+        close(got, 2 * np.outer([4, 2, 1, 5], [4, 2, 1, 5]))
+
+
+@pytest.mark.parametrize("call", [ea.polynomial, ea.Polynomial.apply])
+@pytest.mark.parametrize(
+    ("params", "points", "error", "words"),
+    [
+        (torch.ones(3), torch.ones(2), ValueError, r"params \(\.\.\., 4\)"),
+        (torch.ones(4), torch.ones(2, 3), ValueError, r"points \(2, 3\)"),
+        (torch.tensor(1.0), torch.ones(2), ValueError, r"params \(\)"),
+        (torch.ones(3, 4), torch.ones(2, 2), ValueError, "match or broadcast"),
+        (torch.ones(4) * 1j, torch.ones(2), TypeError, "C routine is real"),
+        (torch.ones(4), [1.0, 2.0], TypeError, "points must be a tensor"),
+    ],
+)
+def test_bad_input(call, params, points, error, words):
+    with pytest.raises(error, match=words):
+        call(params, points)
+
+
+def test_vmap_does_not_take_its_axis_for_the_parameters():
+    with pytest.raises(ValueError, match=r"params \(\)"):
+        vmap(ea.polynomial, (0, None))(torch.ones(4), torch.ones(2))
+
+
+def test_kernels_report_null_pointers():
+    library = ea.compile_c(NATIVE / "c/polynomial.c")
+    one, none = ctypes.c_size_t(1), ctypes.c_size_t(0)
+    assert library.polynomial_forward(one, *[None] * 3) == 1
+    assert library.polynomial_backward(one, *[None] * 5) == 1
+    assert library.polynomial_forward(none, *[None] * 3) == 0
+
+
+def test_both_passes_run_the_c_as_last_edited(tmp_path, monkeypatch, cache):
+    files = [tmp_path / file.name for file in polynomial_kernels._FILES]
+    for original, copy in zip(polynomial_kernels._FILES, files, strict=True):
+        shutil.copyfile(original, copy)
+    monkeypatch.setattr(polynomial_kernels, "_FILES", files)
+    params, points = leaf([0.0, 0.0, 1.0, 0.0]), torch.zeros(2)
+    assert ea.polynomial(params, points) == 1
+    text = files[0].read_text()
+    files[0].write_text(text.replace("+ p[2] +", "+ 7 * p[2] +").replace("] = g;", "] = 9 * g;"))
+    y = ea.polynomial(params, points)
+    assert y == 7
+    assert torch.autograd.grad(y, params)[0][2] == 9

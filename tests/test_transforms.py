@@ -1,0 +1,168 @@
+"""Every Python Function under torch's transforms, against the same formula in plain torch."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from helpers import close, gradient, leaf, torch_polynomial
+from torch.func import grad, jacfwd, jacrev, vmap
+from torch.utils.checkpoint import checkpoint
+
+import extautograd as ea
+
+MIX = torch.tensor([[0.3, -0.8, 0.5], [0.9, 0.2, -0.4], [-0.1, 0.7, 0.6]], dtype=torch.float64)
+X = torch.tensor([0.4, 1.3, 2.9], dtype=torch.float64)
+
+
+def spectrum(solve, mix):
+    def f(x):
+        values, vectors = solve(torch.diag(x) + x[0] * mix.to(x))
+        return values.abs().square().sum() + (vectors * vectors.conj()).real.square().sum(1)
+
+    return f
+
+
+def through(polynomial):
+    return lambda x: polynomial(torch.cat([x, x[:1]]) * x[:, None], x[1:])
+
+
+def sine_rule(direction, output, x):
+    return direction * np.cos(x)
+
+
+SMOOTH = {
+    "mul_constant": (lambda x: ea.mul_constant(x * x, 1.5).sin(), lambda x: (1.5 * x * x).sin()),
+    "polynomial": (through(ea.polynomial), through(torch_polynomial)),
+    "eig": (spectrum(ea.eig, MIX), spectrum(torch.linalg.eig, MIX)),
+    "eigh": (spectrum(ea.eigh, MIX + MIX.T), spectrum(torch.linalg.eigh, MIX + MIX.T)),
+}
+ALL = SMOOTH | {
+    "external": (ea.external(np.sin, vjp=sine_rule, jvp=sine_rule), torch.sin),
+    "finite_difference": (ea.finite_difference(np.sin), torch.sin),
+}
+
+
+def pair(f):
+    return lambda x: vmap(f, 1)(torch.stack([x, 2 * x], 1))
+
+
+def pulled_back_later(f):
+    def run(x):
+        y, pull_back = torch.func.vjp(f, x)
+        with torch.no_grad():
+            return pull_back(y)[0]
+
+    return run
+
+
+FIRST = {
+    "grad": lambda f: grad(lambda x: f(x).sum()),
+    "jacrev": jacrev,
+    "jacfwd": jacfwd,
+    "vmap": pair,
+    "vmap twice": lambda f: pair(pair(f)),
+    "vmap of jacrev": lambda f: pair(jacrev(f)),
+    "vmap of jacfwd": lambda f: pair(jacfwd(f)),
+    "jacrev of vmap": lambda f: jacrev(pair(f)),
+    "jacfwd of vmap": lambda f: jacfwd(pair(f)),
+    "vjp": pulled_back_later,
+    "checkpoint": lambda f: (
+        lambda x: gradient(
+            lambda x: checkpoint(f, x, use_reentrant=False), x.clone().requires_grad_()
+        )
+    ),
+}
+
+
+@pytest.mark.parametrize("transform", FIRST)
+@pytest.mark.parametrize("name", ALL)
+def test_first_derivatives(name, transform):
+    close(*(FIRST[transform](f)(X) for f in ALL[name]), 1e-9)
+
+
+@pytest.mark.parametrize("modes", ["rr", "rf", "fr", "ff", "fff", "rrr", "frf", "rfr", "ffr"])
+@pytest.mark.parametrize("name", SMOOTH)
+def test_higher_derivatives_in_any_mix_of_modes(name, modes):
+    ours, truth = SMOOTH[name]
+    for mode in modes:
+        ours, truth = {"r": jacrev, "f": jacfwd}[mode](ours), jacrev(truth)
+    close(ours(X), truth(X), 1e-9)
+
+
+def test_second_derivatives_that_plain_functions_lose():
+    def square(x):
+        return ea.polynomial(x.new_tensor([1, 0, 0, 0]), torch.stack([x, x]))
+
+    def cube(x):
+        return ea.polynomial(x * x.new_tensor([1, 0, 0, 0]), torch.stack([x, x]))
+
+    x = leaf(2.0)
+    close(torch.autograd.functional.hessian(lambda x: cube(x) + x**2, x), 14)
+    close(torch.autograd.functional.hessian(cube, x), 12)
+    close(jacfwd(jacfwd(square))(x), 2)
+
+
+@pytest.mark.parametrize("name", sorted(ALL.keys() - {"mul_constant"}))
+def test_tracing_that_would_freeze_an_outside_call_is_refused(name):
+    with pytest.raises(NotImplementedError, match="linearize"):
+        torch.func.linearize(ALL[name][0], X)
+
+
+@pytest.mark.parametrize("name", ["polynomial", "external", "finite_difference"])
+def test_the_old_batching_is_refused_with_the_way_out(name):
+    with pytest.raises(NotImplementedError, match=r"vectorize=True.*jacrev"):
+        torch.autograd.functional.jacobian(ALL[name][0], X, vectorize=True)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: ea.mul_constant(x, 2.0),
+        lambda x: ea.cpp.mul_constant(x, 2.0),
+        ALL["polynomial"][0],
+        lambda x: ea.eig(torch.diag(x))[1],
+        lambda x: ea.eigh(torch.diag(x))[1],
+        ALL["external"][0],
+        ALL["finite_difference"][0],
+    ],
+)
+def test_outputs_are_freed_without_the_garbage_collector(f):
+    gc.disable()
+    try:
+        y = f(X.clone().requires_grad_())
+        alive = weakref.ref(y)
+        del y
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+@pytest.fixture(scope="module", params=["lazy", "cuda"])
+def device(request):
+    """A GPU, and torch's lazy device, which NumPy cannot read either and which needs no GPU."""
+    if request.param == "lazy":
+        pytest.importorskip("torch._lazy.ts_backend").init()
+    elif not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param
+
+
+@pytest.mark.parametrize("name", [*ALL, "cpp"])
+def test_other_devices(device, name):
+    ours, truth = ALL.get(name, (lambda x: ea.cpp.mul_constant(x, 2.0), lambda x: 2 * x))
+    x = X.to(device).requires_grad_()
+    y = ours(x)
+    (got,) = torch.autograd.grad(y.sum(), x)
+    assert y.device == got.device == x.device
+    close(y.cpu(), truth(X), 1e-9)
+    close(got.cpu(), jacrev(truth)(X).sum(0), 1e-9)
+
+
+def test_two_devices_are_refused_unless_one_holds_a_cpu_scalar(device):
+    f = ea.external(np.multiply, vjp=lambda g, y, a, b: (g * b, (g * a).sum()))
+    with pytest.raises(ValueError, match="two devices"):
+        f(X.to(device), X)
+    scalar = leaf(2.0)
+    close(gradient(lambda b: f(X.to(device), b), scalar), X.sum())
