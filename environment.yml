@@ -1,0 +1,35 @@
+# The conda-forge route: a CPU build of torch, and the compilers. From a checkout:
+#   conda env create -f environment.yml && conda activate extautograd && make lab VENV=
+name: extautograd
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - c-compiler
+  - cxx-compiler
+  - make
+  - pip
+  # The library
+  - pytorch-cpu>=2.9
+  - numpy>=2.0
+  - scipy>=1.13
+  - filelock>=3.13
+  - platformdirs>=4.0
+  # The course
+  - jupyterlab>=4.2
+  - matplotlib-base>=3.9
+  - nbval>=0.11
+  - pytest>=8.2
+  # Development
+  - clang-format>=18
+  - hatchling>=1.25
+  - hypothesis>=6.100
+  - mpmath>=1.3
+  - mypy>=1.11
+  - nbclient>=0.10
+  - nbformat>=5.10
+  - pyyaml>=6.0
+  - ruff>=0.12
+  - pip:
+      - --editable .

@@ -1,0 +1,39 @@
+"""Re-execute lessons in place, and drop the metadata that changes from run to run.
+
+Usage: python scripts/refresh_notebooks.py [NOTEBOOK ...]    (default: all)
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+from extautograd.course.cli import lessons
+
+METADATA = {
+    "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
+    "language_info": {"name": "python", "pygments_lexer": "ipython3"},
+}
+
+
+def refresh(path: Path) -> None:
+    notebook = nbformat.read(path, as_version=4)
+    with tempfile.TemporaryDirectory() as scratch:
+        # An empty cache, so that the stored outputs are those of a learner's first run.
+        environment = {**os.environ, "EXTAUTOGRAD_CACHE": scratch}
+        client = NotebookClient(notebook, record_timing=False, coalesce_streams=True)
+        client.execute(cwd=scratch, env=environment)
+    notebook.metadata = nbformat.from_dict(METADATA)
+    for cell in notebook.cells:
+        tags = cell.metadata.get("tags")
+        cell.metadata = nbformat.from_dict({"tags": tags} if tags else {})
+    nbformat.write(notebook, path)
+
+
+if __name__ == "__main__":
+    for path in [Path(name) for name in sys.argv[1:]] or lessons():
+        print(path.name, flush=True)
+        refresh(path)

@@ -1,0 +1,87 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+
+import pytest
+
+from extautograd.course import cli
+
+
+def test_copies_lessons_and_solutions_to_the_default_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cli.main(["lab", "--copy-only"])
+    folder = tmp_path / "extautograd-course"
+    assert [path.name for path in sorted(folder.glob("*.ipynb"))] == [p.name for p in cli.lessons()]
+    assert (folder / "solutions/02_cube.py").is_file()
+
+
+def test_edits_are_kept_and_missing_files_come_back(tmp_path, capsys):
+    cli.main(["lab", str(tmp_path), "--copy-only"])
+    edited, deleted, linked = (tmp_path / path.name for path in cli.lessons()[:3])
+    edited.write_text("my work")
+    deleted.unlink()
+    linked.unlink()
+    linked.symlink_to(tmp_path / "elsewhere")
+    cli.main(["lab", str(tmp_path), "--copy-only"])
+    assert edited.read_text() == "my work"
+    assert deleted.read_bytes() == cli.lessons()[1].read_bytes()
+    assert not (tmp_path / "elsewhere").exists()
+    assert f"Kept your {edited.name}" in capsys.readouterr().out
+
+
+def test_a_file_in_the_way_is_one_line(tmp_path):
+    (file := tmp_path / "notes").write_text("mine")
+    with pytest.raises(SystemExit, match="Name another folder"):
+        cli.main(["lab", str(file), "--copy-only"])
+    assert file.read_text() == "mine"
+
+
+def test_a_missing_extra_is_one_line(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jupyterlab", None)
+    with pytest.raises(SystemExit, match=r"need jupyterlab\. .*\[course\]"):
+        cli.main(["lab", str(tmp_path)])
+
+
+@pytest.mark.parametrize("user", [0, 1000])
+def test_allow_root_is_for_root_alone(user, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: user)
+    assert ("--allow-root" in cli.lab_command(tmp_path, None, False)) == (user == 0)
+
+
+def test_jupyter_starts_on_loopback_with_a_token(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    folder, runtime = tmp_path / "my course", tmp_path / "runtime"
+    environment = {**os.environ, "JUPYTER_RUNTIME_DIR": str(runtime)}
+    environment["JUPYTER_CONFIG_DIR"] = str(tmp_path / "config")
+    start = [sys.executable, "-c", "from extautograd.course.cli import main; main()"]
+    command = [*start, "lab", str(folder), "--no-browser", f"--port={port}"]
+    fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+    with subprocess.Popen(command, env=environment) as server:
+        try:
+            deadline = time.monotonic() + 120
+            while not list(runtime.glob("jpserver-*-open.html")):  # Written after the .json.
+                assert server.poll() is None and time.monotonic() < deadline
+                time.sleep(0.1)
+            info = json.loads(next(runtime.glob("jpserver-*.json")).read_text())
+            assert (info["hostname"], info["root_dir"]) == ("127.0.0.1", str(folder))
+            first = cli.lessons()[0].name
+            assert f"/lab/tree/{first}" in next(runtime.glob("*-open.html")).read_text()
+            address = f"http://127.0.0.1:{info['port']}/api/contents/{first}"
+            while True:
+                try:
+                    assert json.load(fetch(f"{address}?token={info['token']}"))["name"] == first
+                    break
+                except urllib.error.URLError:
+                    assert time.monotonic() < deadline
+                    time.sleep(0.1)
+            with pytest.raises(urllib.error.HTTPError, match="403"):
+                fetch(address)
+        finally:
+            server.terminate()

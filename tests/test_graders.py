@@ -1,0 +1,107 @@
+"""Plausible wrong answers fail with the right hint. Each is a solution with one slip in it."""
+
+import pytest
+import torch
+
+from extautograd.course.exercises import Todo, grade
+from extautograd.resources import NOTEBOOKS
+
+ANSWERS = {
+    "02.cube": "Cube",
+    "02.matmul": "MatMul",
+    "02.reciprocal": "Reciprocal",
+    "03.features": "FEATURES_BACKWARD",
+    "03.running_sum": "running_sum_vjp",
+    "04.singular_values": "singular_values_backward",
+    "04.growth_rate": "growth_rate_backward",
+    "05.complex_step": "complex_step",
+    "05.one_sided": "one_sided",
+}
+SECOND_ORDER = "(4 * f(x + h) - f(x + 2 * h) - 3 * f(x)) / (2 * h)"
+SLIPS = [
+    ("02.cube", {"grad_y * 3": "3"}, "incoming gradient is ignored"),
+    ("02.cube", {"grad_y * 3": "grad_y"}, "times 0.3333"),
+    ("02.cube", {"return x**3": "return x**2"}, "The output is"),
+    ("02.cube", {"return grad_y * 3 * x**2": "pass"}, "grad_x is None"),
+    ("02.cube", {"grad_y * 3": "grad_y.mul_(3)"}, "in place"),
+    ("02.cube", {"backward(x)": "backward(3 * x**2)", "y * 3 * x**2": "y * x"}, "second is lost"),
+    ("02.cube", {"y * 3 * x**2": "y * 3 * x * x.detach()"}, "second derivative is the right one"),
+    ("02.matmul", {"b.T": "b"}, "shapes do not fit"),
+    ("02.matmul", {"grad_y @ b.T, a.T @ grad_y": "a.T @ grad_y, grad_y @ b.T"}, "in the order"),
+    ("02.matmul", {"a.T @ grad_y": "None"}, "grad_b is None"),
+    ("02.reciprocal", {"slope.conj()": "slope"}, "conjugate is missing"),
+    ("02.reciprocal", {"grad_y * slope.conj()": "(grad_y * slope).conj()"}, "slope alone"),
+    ("02.reciprocal", {"-(y**2)": "y**2"}, "times -1"),
+    ("03.features", {"grad_features[j][i]": "grad_features[i][j]"}, "index it [j][i]"),
+    ("03.features", {"[i] = ": "[i] += "}, "not +="),
+    ("03.features", {"grad_out[i][0] * ": ""}, "incoming gradient is ignored"),
+    ("03.features", {"grad_out[i][0]": "grad_out[i][j]"}, "m x 1"),
+    ("03.features", {"j < n": "j <= n"}, "writes outside"),
+    ("03.features", {"params[i][j];": "params[i][j]"}, "error: expected"),
+    ("03.running_sum", {"[:, ::-1]": ""}, "wrong way"),
+    ("03.running_sum", {"axis=1)[:, ::-1]": "axis=1)"}, "Flip them back"),
+    ("03.running_sum", {"axis=1)[:, ::-1]": ")"}, "has shape (15,)"),
+    ("04.singular_values", {"torch.diag(grad_s) @ ": ""}, "incoming gradient is ignored"),
+    ("04.singular_values", {"@ Vh": "@ Vh.T"}, "already transposed"),
+    ("04.growth_rate", {"outer(w, v)": "outer(v, w)"}, "transpose"),
+    ("04.growth_rate", {" / torch.dot(w, v)": ""}, "any scale"),
+    ("04.growth_rate", {"(w, v)": "(v, v)"}, "symmetric matrix only"),
+    ("05.complex_step", {".imag": ""}, "take .imag"),
+    ("05.complex_step", {".imag": ".real"}, "real part"),
+    ("05.complex_step", {" / h": ""}, "Divide it by h"),
+    ("05.complex_step", {"f(x + 1j * h).imag": "(f(x + h) - f(x))"}, "rounded away"),
+    ("05.one_sided", {SECOND_ORDER: "(f(x + h) - f(x)) / h"}, "shrinks only as h"),
+    ("05.one_sided", {SECOND_ORDER: "(f(x + 2 * h) - f(x)) / (2 * h)"}, "slope at x + h"),
+    ("05.one_sided", {SECOND_ORDER: "(f(x + h) - f(x - h)) / (2 * h)"}, "called below x"),
+    ("05.one_sided", {"/ (2 * h)": "/ step"}, "raised NameError"),
+]
+
+
+def solution(exercise, slips=()):
+    source = (NOTEBOOKS / "solutions" / f"{exercise.replace('.', '_')}.py").read_text()
+    for right, wrong in dict(slips).items():
+        assert right in source
+        source = source.replace(right, wrong)
+    namespace = {}
+    exec(source, namespace)
+    return namespace[ANSWERS[exercise]]
+
+
+@pytest.mark.parametrize(("exercise", "slips", "hint"), SLIPS)
+def test_a_slip_earns_its_hint(exercise, slips, hint, capsys):
+    grade(exercise, solution(exercise, slips))
+    verdict = capsys.readouterr().out
+    assert verdict.startswith(f"{exercise}: wrong. ") and hint in verdict
+
+
+def test_every_exercise_has_slips():
+    names = {path.stem.replace("_", ".", 1) for path in NOTEBOOKS.glob("solutions/*.py")}
+    assert names == {exercise for exercise, _, _ in SLIPS}
+
+
+@pytest.mark.parametrize("exercise", ANSWERS)
+def test_nonsense_gets_a_verdict_and_grading_leaves_no_trace(exercise, capsys):
+    state = torch.get_rng_state()
+    for nonsense in (None, lambda *args: "text", lambda *args: float("nan")):
+        grade(exercise, nonsense)
+        assert ": wrong. " in capsys.readouterr().out
+    grade(exercise, solution(exercise))
+    assert capsys.readouterr().out == f"{exercise}: passed.\n"
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_half_done_answer_is_not_attempted(capsys):
+    answer = solution("02.cube")
+
+    def backward(ctx, grad):
+        raise Todo
+
+    answer.backward = staticmethod(backward)
+    grade("02.cube", answer)
+    assert capsys.readouterr().out == "02.cube: not attempted yet.\n"
+
+
+@pytest.mark.parametrize("name", ["02.nothing", "99.cube", "cube"])
+def test_an_unknown_exercise(name, capsys):
+    grade(name, None)
+    assert "no such exercise" in capsys.readouterr().out
