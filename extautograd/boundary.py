@@ -144,6 +144,12 @@ def widened(array: np.ndarray) -> np.ndarray:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, order="C")
 
 
+def roundoff(arrays: Iterable[np.ndarray]) -> float:
+    """The eps of the coarsest floating array, or of float64 if none is coarser."""
+    dtypes = {FLOAT64, *(array.dtype for array in arrays if array.dtype.kind in "fc")}
+    return float(max(np.finfo(dtype).eps for dtype in dtypes))
+
+
 def placement(values: Iterable[object]) -> tuple[torch.dtype, torch.device]:
     """The precision (as a real dtype) and the device of results computed from `values`."""
     precision, device = None, None

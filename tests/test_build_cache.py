@@ -116,6 +116,11 @@ def test_flags_are_in_the_key():
     assert ea.compile_c(ANSWER, flags="-DVALUE=2 -O0").answer() == 2
 
 
+def test_flags_that_would_hide_the_headers_are_refused():
+    with pytest.raises(ValueError, match="Leave out -MMD"):
+        ea.compile_c(SEVEN, flags=["-MMD"])
+
+
 def test_the_compiler_and_the_torch_build_are_in_the_key(monkeypatch):
     paths = {ea.compile_c(SEVEN)._name}
     monkeypatch.setenv("CC", shlex.join([*find_compiler("C").command, "-g"]))

@@ -168,7 +168,7 @@ def refused(solve, a, **settings):
     try:
         (values.real.sum() + vectors.real.sum()).backward()
     except RuntimeError as error:
-        assert "are repeated" in str(error)
+        assert "are repeated" in str(error) or "nearly parallel" in str(error)
         return True
     assert a.grad.isfinite().all()
     return False
@@ -197,6 +197,26 @@ def test_defective_matrices_are_refused(n):
         basis = torch.randn(n, n).double()
         assert refused(ea.eig, (basis @ jordan @ basis.inverse()).requires_grad_())
         assert refused(ea.eig, jordan.requires_grad_())
+
+
+def test_nearly_parallel_eigenvectors_are_refused_where_the_precision_is_too_low():
+    a = (1 + 0.01 * torch.arange(6.0)).diag() + torch.ones(5).diag(1)
+    with pytest.raises(RuntimeError, match=r"nearly parallel.*float64"):
+        ea.eig(a.requires_grad_())[0].real.sum().backward()
+    close(gradient(lambda a: ea.eig(a)[0].real, a.double()), torch.eye(6).double(), 1e-6)
+
+
+@both
+def test_tiny_gaps_give_no_nan(solve):
+    assert refused(solve, torch.tensor([-100.0, -95, 0]).softmax(0).diag().requires_grad_())
+    a = torch.tensor([1e-21, 3e-21, 1]).diag()
+    assert not torch.autograd.functional.hessian(lambda a: solve(a)[0].real.sum(), a).any()
+
+
+@both
+def test_a_solver_that_misses_a_small_block_gives_no_gradient(solve):
+    a = leaf([[1, 0.5, 0], [0.5, 2, 0], [0, 0, 1e6]])
+    assert refused(solve, a, solver=lambda a: (np.diag(a), np.eye(3)))
 
 
 @both

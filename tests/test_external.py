@@ -127,6 +127,12 @@ def test_a_wrong_jvp_is_named(result, words):
         jacfwd(ea.external(np.sin, jvp=lambda *args: result))(random(2))
 
 
+def test_an_infinite_argument_is_no_excuse_for_nan():
+    f = ea.external(np.minimum, vjp=lambda g, y, x, cap: (g * np.nan, None))
+    with pytest.raises(RuntimeError, match="returned NaN"):
+        f(leaf(0.0), torch.tensor(torch.inf)).backward()
+
+
 def test_a_nan_that_came_in_passes_on():
     x = random(2)
     y = ea.external(np.negative, vjp=lambda g, y, x: -g)(x)

@@ -80,8 +80,15 @@ def test_an_input_that_is_small_by_chance_keeps_its_gradient(exponent, sign):
     np.testing.assert_allclose(jacrev(f)(leaf(x)).detach(), [1, np.exp(x)], rtol=1e-6)
 
 
-def test_float32_inside_works_when_declared():
+@pytest.mark.parametrize("x", [1e-12, np.sin(np.pi)])
+def test_a_term_that_is_rounded_away_behind_another(x):
+    with pytest.warns(RuntimeWarning, match="may be round-off, so the second is used"):
+        close(slope(lambda x: np.log(1 + x) + 0.1 * x, x), 1.1, 1e-8)
+
+
+def test_float32_inside_works_when_declared_or_returned():
     close(slope(np.square, 1.0, dtype=np.float32), 2, 1e-4)
+    close(slope(lambda x: x.astype(np.float32) ** 2, [1.0, 3.0]), [2, 6], 1e-4)
 
 
 def test_noise_needs_a_step_to_match():

@@ -26,6 +26,10 @@ SLIPS = [
     ("02.cube", {"grad_y * 3": "grad_y.mul_(3)"}, "in place"),
     ("02.cube", {"backward(x)": "backward(3 * x**2)", "y * 3 * x**2": "y * x"}, "second is lost"),
     ("02.cube", {"y * 3 * x**2": "y * 3 * x * x.detach()"}, "second derivative is the right one"),
+    ("02.cube", {"(x,) =": "x ="}, "saved_tensors is a tuple"),
+    ("02.reciprocal", {"return y": "return 1 / z"}, "the very tensor that you return"),
+    ("03.running_sum", {"[:, ::-1]": "[::-1]", "axis=1": "axis=0"}, "down the columns"),
+    ("04.growth_rate", {"torch.dot(w, v)": "w.norm() / v.norm()"}, "not by their lengths"),
     ("02.matmul", {"b.T": "b"}, "shapes do not fit"),
     ("02.matmul", {"grad_y @ b.T, a.T @ grad_y": "a.T @ grad_y, grad_y @ b.T"}, "in the order"),
     ("02.matmul", {"a.T @ grad_y": "None"}, "grad_b is None"),
@@ -72,6 +76,11 @@ def test_a_slip_earns_its_hint(exercise, slips, hint, capsys):
     grade(exercise, solution(exercise, slips))
     verdict = capsys.readouterr().out
     assert verdict.startswith(f"{exercise}: wrong. ") and hint in verdict
+
+
+def test_a_vjp_may_return_a_tuple_of_one(capsys):
+    grade("03.running_sum", lambda *args: (solution("03.running_sum")(*args),))
+    assert "passed" in capsys.readouterr().out
 
 
 def test_every_exercise_has_slips():

@@ -71,6 +71,17 @@ def test_mixed_precision_and_integer_points():
         close(got, 2 * np.outer([4, 2, 1, 5], [4, 2, 1, 5]))
 
 
+def test_terms_that_overflow_a_narrow_dtype():
+    small = torch.tensor([200, 0, 0, 0], dtype=torch.uint8)
+    close(torch.func.jacfwd(ea.polynomial, 1)(small, torch.ones(2)), [400, 0])
+    assert not torch.func.hessian(ea.polynomial)(torch.ones(4), torch.tensor([4e4, 1]).half()).any()
+    params, points = leaf([0, 0, 0, 0], torch.half), torch.tensor([[300, 1], [-300, 1]]).half()
+    (got,) = torch.autograd.grad(
+        ea.polynomial(params, points), params, torch.tensor([1, -1]).half()
+    )
+    close(got, [0, 600, 0, 0])
+
+
 @pytest.mark.parametrize("call", [ea.polynomial, ea.Polynomial.apply])
 @pytest.mark.parametrize(
     ("params", "points", "error", "words"),

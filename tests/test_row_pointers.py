@@ -55,6 +55,14 @@ def test_one_strided_array_as_input_and_output():
     np.testing.assert_array_equal(x, [[0, 6], [2, 8], [4, 10]])
 
 
+def test_writes_through_two_arguments_both_land():
+    mark = ea.compile_c("void mark(double **a, double **b) { a[0][0] = 1; b[0][1] = 2; }").mark
+    mark.argtypes = [ea.row_pointers(np.float64)] * 2
+    table = np.full((2, 2), np.nan).T
+    mark(table, table)
+    np.testing.assert_array_equal(table, [[1, 2], [np.nan, np.nan]])
+
+
 def test_a_read_only_array_is_read_and_never_written():
     x, y = np.broadcast_to([1.0, 2.0], (2, 2)), np.zeros((2, 2))
     bind(np.float64)(2, 2, x, y)

@@ -61,7 +61,10 @@ def build(source: Source, language: str, flags: Sequence[str]) -> Path:
 
 def split_flags(flags: str | Iterable[Source]) -> list[str]:
     """A user's `flags=` as a list of arguments."""
-    return shlex.split(flags) if isinstance(flags, str) else [os.fspath(flag) for flag in flags]
+    split = shlex.split(flags) if isinstance(flags, str) else [os.fspath(f) for f in flags or ()]
+    if listing := [flag for flag in split if flag.startswith(("-M", "-Wp,-M"))]:
+        raise ValueError(f"Leave out {listing[0]}: it would hide the headers from the build cache.")
+    return split
 
 
 def _compile(compiler: Compiler, arguments: list[str], folder: Path, label: str) -> Path:

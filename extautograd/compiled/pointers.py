@@ -56,10 +56,11 @@ def _table(array: np.ndarray) -> ctypes.Array[ctypes.c_void_p]:
     table.rows = packed  # Addresses alone keep no memory alive.
     if packed is not array and array.flags.writeable:
         # ctypes drops the table as the call returns, and that is when this runs.
-        weakref.finalize(table, _write_back, array, packed, packed.tobytes())
+        weakref.finalize(table, _write_back, array, packed, packed.copy())
     return table
 
 
-def _write_back(array: np.ndarray, packed: np.ndarray, before: bytes) -> None:
-    if packed.tobytes() != before:  # An untouched input must not undo an output that overlaps it.
-        array[...] = packed
+def _write_back(array: np.ndarray, packed: np.ndarray, before: np.ndarray) -> None:
+    """Only what C changed, or it would undo C's writes through another argument that overlaps."""
+    raw = f"V{packed.itemsize}"  # Compared as bytes, since NaN differs from itself.
+    np.copyto(array, packed, where=packed.view(raw) != before.view(raw))

@@ -35,7 +35,9 @@ def _verdict(grader: Any, answer: Any) -> str:
         except Wrong as hint:
             return f"wrong. {hint}"
         except Exception as error:
-            return f"wrong. It raised {type(error).__name__}{_place(error)}: {error}"
+            packed = isinstance(error, TypeError | AttributeError) and "'tuple'" in str(error)
+            advice = " (ctx.saved_tensors is a tuple, even of one tensor.)" if packed else ""
+            return f"wrong. It raised {type(error).__name__}{_place(error)}: {error}{advice}"
     return "passed."
 
 

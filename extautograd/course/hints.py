@@ -24,7 +24,7 @@ def expect(
     *,
     tolerance: float = 1e-9,
 ) -> None:
-    """Raise `Wrong` unless `got` is `want`. `mistakes` maps each hint to the value that earns it."""
+    """Raise `Wrong` unless `got` is `want`. `mistakes` maps a hint to the value that earns it."""
     if got is None:
         raise Wrong(f"{what} is None. Is a return missing?")
     got, want = as_numbers(got, what), as_numbers(want, what)

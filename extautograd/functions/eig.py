@@ -67,7 +67,7 @@ class Eig(Function):
         A, L, V = ctx.saved_tensors
         require_distinct(A, L, V, hermitian=False)
         M = V.mH @ _pull_through_normalisation(V, grad_V)
-        grad_P = torch.diag_embed(grad_L) + _inverse_gaps(L).conj() * M
+        grad_P = torch.diag_embed(grad_L) + _over_gaps(M, L.conj())
         grad_A = V.mH.inverse() @ grad_P @ V.mH
         return grad_A if A.is_complex() else grad_A.real, None
 
@@ -77,7 +77,7 @@ class Eig(Function):
             require_distinct(A, L, V, hermitian=False)
             # Not linalg.solve, here or above: torch gets derivatives of its forward mode wrong.
             P = V.inverse() @ dA.to(V.dtype) @ V
-            return _diagonal(P), _push_through_normalisation(V, V @ (_inverse_gaps(L) * P))
+            return _diagonal(P), _push_through_normalisation(V, V @ _over_gaps(P, L))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], A: Tensor, solver: Solver | None) -> Any:
@@ -98,7 +98,7 @@ class Eigh(Function):
         A, L, V = ctx.saved_tensors
         require_distinct(A, L, V, hermitian=True)
         M = V.mH @ _pull_through_normalisation(V, grad_V)
-        grad_P = torch.diag_embed(grad_L) + _inverse_gaps(L) * (M - M.mH) / 2
+        grad_P = torch.diag_embed(grad_L) + _over_gaps((M - M.mH) / 2, L)
         return V @ grad_P @ V.mH, None
 
     @staticmethod
@@ -107,17 +107,17 @@ class Eigh(Function):
             require_distinct(A, L, V, hermitian=True)
             P = V.mH @ dA.to(V.dtype) @ V
             P = (P + P.mH) / 2
-            return _diagonal(P.real), _push_through_normalisation(V, V @ (_inverse_gaps(L) * P))
+            return _diagonal(P.real), _push_through_normalisation(V, V @ _over_gaps(P, L))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], A: Tensor, solver: Solver | None) -> Any:
         return Eigh.apply(_matrices(info, in_dims, A), solver), 0
 
 
-def _inverse_gaps(L: Tensor) -> Tensor:
-    """F. The diagonal is 0 / 1, because masking a 1 / 0 would leave NaN in the derivative."""
+def _over_gaps(X: Tensor, L: Tensor) -> Tensor:
+    """`F * X`. The diagonal is 0 / 1: masking a 1 / 0 would leave NaN in the derivative."""
     eye = torch.eye(L.shape[-1], dtype=L.dtype, device=L.device)
-    return (1 - eye) / (L[..., None, :] - L[..., None] + eye)
+    return X * (1 - eye) / (L[..., None, :] - L[..., None] + eye)
 
 
 def _push_through_normalisation(V: Tensor, dV: Tensor) -> Tensor:

@@ -9,7 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from extautograd.boundary import as_numbers, placement, require_tensor, to_array, to_tensor, widened
+from extautograd.boundary import (
+    as_numbers,
+    placement,
+    require_tensor,
+    roundoff,
+    to_array,
+    to_tensor,
+    widened,
+)
 from extautograd.functions.transforms import Rule
 from extautograd.functions.wrapping import require_callable
 from extautograd.numerics import spectra
@@ -67,7 +75,7 @@ def _test_gaps(hermitian: bool, _: Sequence[Any], point: Sequence[Tensor]) -> tu
     matrices, values, vectors = (to_array(tensor) for tensor in point)
     if hermitian:
         matrices = matrices / 2 + spectra.adjoint(matrices) / 2
-    spectra.require_distinct(matrices, values, vectors, torch.finfo(point[1].dtype).eps, hermitian)
+    spectra.require_distinct(matrices, values, vectors, torch.finfo(point[1].dtype), hermitian)
     return (None,)
 
 
@@ -76,7 +84,7 @@ def _ask(
 ) -> tuple[np.ndarray, np.ndarray]:
     """One matrix's eigenpairs from a user's solver, which is trusted for nothing."""
     values, vectors = _unpack(solver(matrix.copy()), len(matrix))
-    eps = max([_EPS64, *(np.finfo(a.dtype).eps for a in (values, vectors) if a.dtype.kind in "fc")])
+    eps = roundoff((values, vectors))
     needed = max(eps, torch.finfo(torch.promote_types(precision, torch.float32)).eps)
     values, vectors = widened(values), spectra.normalised(widened(vectors), eps)
     # The residual shows how many digits the solver really kept, whatever its dtype claims.

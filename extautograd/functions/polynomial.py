@@ -38,6 +38,7 @@ class Polynomial(Function):
     def setup_context(ctx: Any, inputs: Pair, output: Tensor) -> None:
         ctx.save_for_backward(*inputs)
         ctx.save_for_forward(*inputs)
+        ctx.dtype = output.dtype
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Pair:
@@ -48,7 +49,7 @@ class Polynomial(Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
         with differentiable_jvp(ctx) as inputs:
-            return _along(*inputs, *_tangents(inputs, tangents))
+            return _along(*_with_tangents(inputs, tangents)).to(ctx.dtype)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], params: Tensor, points: Tensor) -> Any:
@@ -71,15 +72,14 @@ class PolynomialBackward(Function):
 
     @staticmethod
     def backward(ctx: Any, d_params: Tensor, d_points: Tensor) -> tuple[Tensor, ...]:
-        grad_y, params, points = ctx.saved_tensors
+        grad_y, params, points = _lifted(*ctx.saved_tensors)
         bends = _hessian_times(params, points, d_params, d_points)
         return _along(params, points, d_params, d_points), *(grad_y[..., None] * b for b in bends)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor, ...]:
         with differentiable_jvp(ctx) as inputs:
-            grad_y, params, points = inputs
-            d_grad_y, d_params, d_points = _tangents(inputs, tangents)
+            grad_y, params, points, d_grad_y, d_params, d_points = _with_tangents(inputs, tangents)
             slopes = PolynomialBackward.apply(d_grad_y, params, points)
             bends = _hessian_times(params, points, d_params, d_points)
             return tuple(s + grad_y[..., None] * b for s, b in zip(slopes, bends, strict=True))
@@ -91,9 +91,15 @@ class PolynomialBackward(Function):
         return PolynomialBackward.apply(grad_y[..., 0], params, points), 0
 
 
-def _tangents(inputs: list[Tensor], tangents: tuple[Tensor | None, ...]) -> list[Tensor]:
-    """An integer input has None for a tangent, where the formulas want zeros."""
-    return [torch.zeros_like(x) if t is None else t for x, t in zip(inputs, tangents, strict=True)]
+def _lifted(*tensors: Tensor) -> list[Tensor]:
+    dtype = c.slope_dtype(*tensors)
+    return [tensor.to(dtype) for tensor in tensors]
+
+
+def _with_tangents(inputs: list[Tensor], tangents: tuple[Tensor | None, ...]) -> list[Tensor]:
+    """Inputs and then tangents. An integer input has None, where the formulas want zeros."""
+    pairs = zip(inputs, tangents, strict=True)
+    return _lifted(*inputs, *(torch.zeros_like(x) if t is None else t for x, t in pairs))
 
 
 def _along(params: Tensor, points: Tensor, d_params: Tensor, d_points: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import ctypes
 from functools import lru_cache
 
 import numpy as np
+import torch
 from numpy.ctypeslib import ndpointer
 from torch import Tensor
 
@@ -29,11 +30,16 @@ def forward(params: Tensor, points: Tensor) -> Tensor:
 
 
 def backward(grad_y: Tensor, params: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-    where, batch = placement((grad_y, params, points)), grad_y.shape
+    where, batch = (slope_dtype(grad_y, params, points), placement([grad_y])[1]), grad_y.shape
     inputs = _packed(grad_y, *batch), _packed(params, *batch, 4), _packed(points, *batch, 2)
     grad_params, grad_points = np.empty((*batch, 4)), np.empty((*batch, 2))
     _call("polynomial_backward", grad_y.numel(), *inputs, grad_params, grad_points)
     return to_tensor(grad_params, *where), to_tensor(grad_points, *where)
+
+
+def slope_dtype(*tensors: Tensor) -> torch.dtype:
+    """At least float32: terms of a derivative can overflow half precision where their sum fits."""
+    return torch.promote_types(placement(tensors)[0], torch.float32)
 
 
 def batch_shape(params: tuple[int, ...], points: tuple[int, ...]) -> tuple[int, ...]:

@@ -10,7 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from extautograd.boundary import FLOAT64, as_numbers, is_variable, to_argument, to_array, widened
+from extautograd.boundary import (
+    FLOAT64,
+    as_numbers,
+    is_variable,
+    roundoff,
+    to_argument,
+    to_array,
+    widened,
+)
 from extautograd.functions.wrapping import (
     ArrayFunction,
     name_of,
@@ -49,6 +57,7 @@ class Call:
         # Real tensors stay real until the call itself, so that probes never leave the real line.
         real = np.finfo(box.dtype).dtype
         self.arrays = {i: to_array(a, real) for i, a in enumerate(args) if isinstance(a, Tensor)}
+        self.eps = roundoff([np.empty(0, real)])  # Until fn shows worse.
         self.bounds = {i: self._confine(i, b) for i, b in self.by_position(box.bounds, "bounds")}
 
     def by_position(self, setting: Any, name: str) -> list[tuple[int, Any]]:
@@ -103,8 +112,10 @@ class Call:
             )
             args[i] = np.array(array[sample], dtype=dtype, order="C")
         result = self.box.fn(*args)
+        outputs = output_arrays(result, self.box.fn)
+        self.eps = max(self.eps, roundoff(outputs))
         # Copied at once: fn may fill the same buffer on its next call.
-        return [widened(a) for a in output_arrays(result, self.box.fn)], isinstance(result, tuple)
+        return [widened(output) for output in outputs], isinstance(result, tuple)
 
     def _call_each(self, arrays: Mapping[int, np.ndarray]) -> tuple[list, bool]:
         results = [self._call(arrays, sample) for sample in np.ndindex(self.batch)]

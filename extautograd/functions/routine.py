@@ -42,7 +42,7 @@ class Routine:
         )
         entries = self._entries("vjp", result, len(args), "positional argument")
         return tuple(
-            self._checked("vjp", i, entries[i], args[i], (*grads, *args)) if needed[i] else None
+            self._checked("vjp", i, entries[i], args[i], grads, args) if needed[i] else None
             for i in range(len(args))
         )
 
@@ -64,7 +64,7 @@ class Routine:
         )
         entries = self._entries("jvp", result, len(outputs), "output")
         return tuple(
-            self._checked("jvp", i, entries[i], outputs[i], (*tangents, *args))
+            self._checked("jvp", i, entries[i], outputs[i], tangents, args)
             for i in range(len(outputs))
         )
 
@@ -83,7 +83,15 @@ class Routine:
             )
         return entries
 
-    def _checked(self, rule: str, i: int, entry: Any, like: Tensor, given: Sequence[Any]) -> Tensor:
+    def _checked(
+        self,
+        rule: str,
+        i: int,
+        entry: Any,
+        like: Tensor,
+        directions: Sequence[Any],
+        args: Sequence[Any],
+    ) -> Tensor:
         if entry is None:
             cure = "Return its derivative" + (", or pass it detached." if rule == "vjp" else ".")
             raise RuntimeError(f"{self._returned(rule, i, 'None')}, which needs one. {cure}")
@@ -92,16 +100,20 @@ class Routine:
             cure = "Sum over the axes that fn broadcast." if rule == "vjp" else "Make them equal."
             found = self._returned(rule, i, f"shape {array.shape}")
             raise ValueError(f"{found}, which has shape {tuple(like.shape)}. {cure}")
-        # A NaN that came in is not the rule's doing, and loss scaling relies on its passing.
-        has_nan = np.count_nonzero(np.isnan(array))
-        if has_nan and all(t.isfinite().all() for t in given if is_variable(t)):
+        if np.count_nonzero(np.isnan(array)) and not _already_spoilt(directions, args):
             element = np.argwhere(np.isnan(array))[0].tolist()
             raise RuntimeError(
-                f"{self._returned(rule, i, 'NaN')}, at element {element}, though its inputs were "
-                f"finite. Keep the inputs where fn has a derivative, or handle that case in {rule}."
+                f"{self._returned(rule, i, 'NaN')}, at element {element}, though none came in. "
+                f"Keep the inputs where fn has a derivative, or handle that case in {rule}."
             )
         return to_derivative(array, like)
 
     def _returned(self, rule: str, i: int, what: str) -> str:
         of = f"argument {i} ({name_of_argument(self.fn, i)})" if rule == "vjp" else f"output {i}"
         return f"The {rule} of {name_of(self.fn)} returned {what} as the derivative of {of}"
+
+
+def _already_spoilt(directions: Sequence[Any], args: Sequence[Any]) -> bool:
+    """Whether a NaN is no doing of the rule's. Loss scaling relies on overflows passing through."""
+    overflowed = any(not t.isfinite().all() for t in directions if is_variable(t))
+    return overflowed or any(x.isnan().any() for x in args if is_variable(x))

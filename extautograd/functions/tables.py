@@ -74,7 +74,8 @@ def differences(call: Call, position: int, step: Any, outputs: Sequence[Layout])
     given = steps_of(call, step)[position]
     low, high = (per_column(limit) for limit in call.bounds[position])
     steps = None if given is None else per_column(given)
-    return Differences(f, table, per_column(np.abs(x)), steps, low, high, call.name, element)
+    size = per_column(np.abs(x))
+    return Differences(f, table, size, steps, low, high, lambda: call.eps, call.name, element)
 
 
 def _require_same_form(name: str, arrays: Sequence[np.ndarray], outputs: Sequence[Layout]) -> None:

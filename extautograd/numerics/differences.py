@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,10 +16,22 @@ from extautograd.numerics.steps import probe_positions, resolution, scale_aware_
 
 # From this size up, a step in proportion to x leaves a function of ordinary scale seven digits.
 SMALL = 1e-3
-# A difference that keeps fewer digits than this is worth a second try, where x is small.
+# A difference that keeps fewer digits than this gives way to a wider one.
 RESOLVED = 1e-7
 # The roundings that each of a difference's two values may carry.
 ROUNDINGS = 4
+# Two slopes that differ by this share are not the same slope.
+DISAGREE = 1e-3
+
+
+class Estimate(NamedTuple):
+    """What two probes found."""
+
+    slope: np.ndarray
+    change: np.ndarray  # In f, from one to the other.
+    moved: np.ndarray  # For each sample, whether any output changed.
+    first_step: np.ndarray
+    first_values: np.ndarray
 
 
 @dataclass
@@ -31,6 +44,7 @@ class Differences:
     step: np.ndarray | None
     low: np.ndarray
     high: np.ndarray
+    eps: Callable[[], float]  # The round-off of f, as far as its calls have shown.
     name: str  # Of the function, for messages.
     element: Callable[[int, int], str]  # The name of x[sample, j], for messages.
 
@@ -43,12 +57,10 @@ class Differences:
                 still = self.element(int(np.argmin(moved)), j)
             yield j, slope
         if still:
-            warnings.warn(
+            _warn(
                 f"No probe of {still} changed the output of {self.name}, so its derivative is "
                 f"estimated as 0. That is right only if {self.name} is flat there. If it rounds "
-                "(float32 inside, printed digits, 8-bit pixels), pass a larger step=.",
-                RuntimeWarning,
-                stacklevel=1,
+                "(float32 inside, printed digits, 8-bit pixels), pass a larger step=."
             )
 
     def _column(self, j: int) -> tuple[np.ndarray, np.ndarray]:
@@ -58,31 +70,54 @@ class Differences:
                 f"{self.element(int(np.argmin(np.isfinite(size))), j)} is not finite, so no "
                 "difference can be taken there. Look for the cause in the code that computed it."
             )
-        step = scale_aware_step(size, high - low) if self.step is None else self.step[:, j]
-        slope, change, moved = self._slope(j, *probe_positions(x, step, low, high))
-        small = ((size > 0) & (size < SMALL))[:, None]
-        if self.step is not None or not small.any():
-            return slope, moved
-        # A small x may be small by nature (a wavelength) or by chance (sin(pi)). In the second
-        # case a step in proportion to it is lost in round-off, so try an ordinary one as well.
-        grain = resolution(change)
-        doubtful = small & (grain > RESOLVED * np.abs(change))
-        if not doubtful.any():
-            return slope, moved
-        wide = np.where(small[:, 0], scale_aware_step(np.ones_like(size), high - low), step)
+        eps = self.eps()
+        step = scale_aware_step(size, high - low, eps) if self.step is None else self.step[:, j]
+        near = self._slope(j, *probe_positions(x, step, low, high))
+        if self.step is not None:
+            return near.slope, near.moved
+        if self.eps() > eps:  # Those probes showed that f returns float32, say.
+            return self._column(j)
+        if np.any(small := (size > 0) & (size < SMALL)):
+            return self._second_opinion(j, small, step, near)
+        return near.slope, near.moved
+
+    def _second_opinion(
+        self, j: int, small: np.ndarray, step: np.ndarray, near: Estimate
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A small x may be small by nature (a wavelength) or by chance (sin(pi)).
+
+        In the second case a step in proportion to it is lost in round-off, so this tries an
+        ordinary one too, and takes that where round-off would explain the difference.
+        """
+        x, low, high = self.x[:, j], self.low[:, j], self.high[:, j]
+        wide = np.where(small, scale_aware_step(np.ones_like(x), high - low, self.eps()), step)
         # Many functions end at zero, so the wider probes stay on the side where x is.
         low = np.where(x > 0, np.maximum(low, x / 2), low)
         high = np.where(x < 0, np.minimum(high, x / 2), high)
         try:
             with np.errstate(all="ignore"):
-                second, _, also_moved = self._slope(j, *probe_positions(x, wide, low, high))
+                far = self._slope(j, *probe_positions(x, wide, low, high))
+                chord = (far.first_values - self._centre) / far.first_step
         except Exception:  # f cannot go that far, so x is small by nature.
-            return slope, moved
-        agrees = np.abs(second - slope) * step[:, None] <= ROUNDINGS * grain
-        return np.where(doubtful & agrees, second, slope), moved | also_moved
+            return near.slope, near.moved
+        apart = np.abs(far.slope - near.slope)
+        excess = apart * step[:, None] / ROUNDINGS
+        grain = resolution(near.change)
+        rounded = (grain > RESOLVED * np.abs(near.change)) & (excess <= grain)
+        # In log(1 + x) + x, one term is rounded as numbers near 1 are, and the other hides that.
+        straight = np.abs(chord - far.slope) < DISAGREE * np.abs(far.slope)
+        hidden = straight & ~rounded & (excess <= self.eps())
+        if np.any(doubt := hidden & (apart > DISAGREE * np.abs(far.slope))):
+            sample, i = np.argwhere(doubt)[0]
+            _warn(
+                f"The slope of {self.name} along {self.element(sample, j)} = {x[sample]:.3g} is "
+                f"{near.slope[sample, i]:.4g} at a step to match, and {far.slope[sample, i]:.4g} "
+                "at an ordinary step. The first may be round-off, so the second is used. If "
+                f"{self.name} does bend on so small a scale, pass step=."
+            )
+        return np.where(rounded | hidden, far.slope, near.slope), near.moved | far.moved
 
-    def _slope(self, j: int, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The slope from two probes, the change between them, and which samples changed at all."""
+    def _slope(self, j: int, first: np.ndarray, second: np.ndarray) -> Estimate:
         # The steps as rounding left them, not as they were asked for.
         a, b = ((probe - self.x[:, j]).astype(float)[:, None] for probe in (first, second))
         if np.any(lost := (a == 0) | (b == 0) | (a == b)):
@@ -102,7 +137,7 @@ class Differences:
         moved = slope.any(-1)
         if not moved.all():  # Equal probes also flank a peak, whose slope of 0 is no accident.
             moved |= (f_a != self._centre).any(-1)
-        return slope, change, moved
+        return Estimate(slope, change, moved, a, f_a)
 
     @cached_property
     def _centre(self) -> np.ndarray:
@@ -138,3 +173,8 @@ class Differences:
         if probe < 0 <= x:
             advice = f"If {element} cannot be negative, pass bounds=(0, inf)."
         return f"{element} = {probe:.9g}, a probe beside {x:.9g}. {advice}"
+
+
+def _warn(message: str) -> None:
+    # Backward is called by torch's engine, so no frame above is the user's.
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -3,6 +3,8 @@
 Matrices are `(..., n, n)`, values `(..., n)`, and vectors are the columns of `(..., n, n)`.
 """
 
+from typing import Any
+
 import numpy as np
 
 # Numbers closer than this many roundings are the same number, computed twice.
@@ -18,6 +20,10 @@ RESIDUAL = 1e-5
 # Round-off splits a k-fold eigenvalue into a ring whose gaps are at most 2 pi times the
 # first-order error of each member. Two members' errors are added, so this covers it.
 RING = 4
+# A solver that mixes two eigenvectors by more than this share has not told them apart.
+MIXING = 1e-2
+# Multiplying by V^-1 magnifies round-off. Past this, fewer than three digits would be left.
+CANCELLATION = 1e-3
 
 
 def adjoint(matrix: np.ndarray) -> np.ndarray:
@@ -97,9 +103,9 @@ def require_solution(
 
 
 def require_distinct(
-    matrix: np.ndarray, values: np.ndarray, vectors: np.ndarray, eps: float, hermitian: bool
+    matrix: np.ndarray, values: np.ndarray, vectors: np.ndarray, limits: Any, hermitian: bool
 ) -> None:
-    """Refuse eigenvalues that lie closer together than their own errors.
+    """Refuse eigenpairs too close together to differentiate in the precision of `limits`, a finfo.
 
     A change dA moves an eigenvalue by `w dA v`, where `w` is its row of `V^-1`. The error counts
     the rounding of A and the solver's residual through that, so it grows with a sloppy solver,
@@ -107,23 +113,34 @@ def require_distinct(
     """
     size = _size(matrix)
     matrix, scaled = matrix / size, values / size[..., 0]
-    with np.errstate(over="ignore", invalid="ignore"):
-        left = np.abs(adjoint(vectors) if hermitian else _inverse(vectors))
-        spread = np.einsum("...ij,...ji->...i", left**2, np.abs(matrix) ** 2 @ np.abs(vectors) ** 2)
-        residual = np.abs(matrix @ vectors - vectors * scaled[..., None, :])
-        errors = ROUND_OFF * eps * np.sqrt(spread)
-        errors += RING * np.einsum("...ij,...ji->...i", left, residual)
     gaps = np.abs(scaled[..., None, :] - scaled[..., None])
-    repeated = np.triu(~(gaps > errors[..., None, :] + errors[..., None]), 1)
-    if repeated.any():
+    with np.errstate(over="ignore", invalid="ignore"):
+        left = adjoint(vectors) if hermitian else _inverse(vectors)
+        weights = np.abs(left) ** 2
+        spread = np.einsum("...ij,...ji->...i", weights, np.abs(matrix) ** 2 @ np.abs(vectors) ** 2)
+        # Its diagonal is the error of each value, and the rest, over the gap, that of the vectors.
+        missed = np.abs(left @ (matrix @ vectors - vectors * scaled[..., None, :]))
+        errors = ROUND_OFF * limits.eps * np.sqrt(spread) + RING * missed.diagonal(0, -2, -1)
+        apart = (gaps > errors[..., None, :] + errors[..., None]) & (MIXING * gaps > missed)
+    apart &= gaps * size > limits.tiny  # Or dividing by it overflows.
+    if (repeated := np.triu(~(apart & apart.swapaxes(-1, -2)), 1)).any():
         closest = np.where(repeated, gaps, np.inf).argmin()
         *batch, i, j = (int(k) for k in np.unravel_index(closest, gaps.shape))
         raise RuntimeError(
             f"Eigenvalues {i} and {j} of A{batch or ''}, {values[*batch, i]:.6g} and "
-            f"{values[*batch, j]:.6g}, are repeated as far as this precision can tell, and the "
-            "derivative divides by their gap. Split them with a small perturbation of A, use "
-            "float64 if they are only close, or compute the loss without eigenpairs (trace, "
-            "torch.logdet, torch.linalg.matrix_exp)."
+            f"{values[*batch, j]:.6g}, are repeated as far as the precision and the solver can "
+            "tell, and the derivative divides by their gap. Split them with a small perturbation "
+            "of A, use float64 if they are only close, or compute the loss without eigenpairs "
+            "(trace, torch.logdet, torch.linalg.matrix_exp)."
+        )
+    conditions = np.sqrt(weights.sum(-1))
+    if np.any(lost := limits.eps * conditions > CANCELLATION):
+        *batch, i = np.argwhere(lost)[0].tolist()
+        raise RuntimeError(
+            f"The eigenvectors of A{batch or ''} are nearly parallel (eigenvalue {i} has condition "
+            f"number {conditions[*batch, i]:.0e}), so the derivative would be lost in round-off. "
+            "Use float64, rescale A's rows and columns to similar sizes, or compute the loss "
+            "without eigenpairs."
         )
 
 

@@ -2,18 +2,15 @@
 
 import numpy as np
 
-_EPS64 = np.finfo(np.float64).eps
 
-
-def scale_aware_step(size: np.ndarray, width: np.ndarray) -> np.ndarray:
+def scale_aware_step(size: np.ndarray, width: np.ndarray, eps: float) -> np.ndarray:
     """A step for numbers of magnitude `size`, which may move within an interval of `width`.
 
     Truncation error grows as `(h / size)^2` and round-off as `eps / (h / size)`, so their sum is
     least near `h = eps^(1/3) size`. Zero has no size, and is given the size 1.
     """
-    limits = np.finfo(size.dtype)
-    size = np.where(size < limits.tiny, 1, size)
-    step = np.cbrt(max(limits.eps, _EPS64)) * np.minimum(size, width)
+    size = np.where(size < np.finfo(size.dtype).tiny, 1, size)
+    step = np.cbrt(eps) * np.minimum(size, width)
     return np.maximum(step, np.spacing(size))
 
 

@@ -1,6 +1,9 @@
 """Your first Function."""
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 from torch.autograd import Function
 
 from extautograd.course.hints import IGNORED, Wrong, draw, expect, pulled_back
@@ -11,15 +14,7 @@ def cube(answer: type[Function]) -> None:
     expect("The output", answer.apply(x), x**3)
     (got,) = pulled_back(answer.apply, grad, x)
     expect("grad_x", got, 3 * x**2 * grad, {IGNORED: 3 * x**2})
-    x.requires_grad_()
-    (slope,) = torch.autograd.grad(answer.apply(x), x, grad, create_graph=True)
-    if not slope.requires_grad:
-        raise Wrong(
-            "The first derivative is right, but the second is lost. "
-            "Save x itself, and compute the slope in backward with torch operations."
-        )
-    (second,) = torch.autograd.grad(slope.sum(), x)
-    expect("The second derivative", second, 6 * x * grad)
+    _expect_second(answer.apply, lambda x: x**3, x, grad)
 
 
 def matmul(answer: type[Function]) -> None:
@@ -50,3 +45,18 @@ def reciprocal(answer: type[Function]) -> None:
         IGNORED: slope.conj(),
     }
     expect("grad_z", pulled_back(answer.apply, grad, z)[0], grad * slope.conj(), mistakes)
+    _expect_second(answer.apply, torch.reciprocal, z, grad)
+
+
+def _expect_second(
+    f: Callable[..., Tensor], truth: Callable[..., Tensor], x: Tensor, grad: Tensor
+) -> None:
+    x = x.clone().requires_grad_()
+    got, want = (torch.autograd.grad(g(x), x, grad, create_graph=True)[0] for g in (f, truth))
+    if not got.requires_grad:
+        raise Wrong(
+            "The first derivative is right, but the second is lost. Save the input, or the very "
+            "tensor that you return, and compute the slope in backward with torch operations."
+        )
+    got, want = (torch.autograd.grad(slope, x, grad)[0] for slope in (got, want))
+    expect("The second derivative", got, want)

@@ -43,6 +43,11 @@ def running_sum(answer: Callable[..., np.ndarray]) -> None:
     mistakes = {
         "That sums the wrong way: x[j] reaches the outputs from j onwards.": grad @ adds_up,
         "The sums are right, but in reverse order. Flip them back.": (grad @ adds_up.T)[:, ::-1],
+        "That sums down the columns. The rows run along axis 1.": grad[::-1].cumsum(0)[::-1],
+        "That sums down the columns, and the wrong way. Use axis 1.": grad.cumsum(0),
         IGNORED: np.ones_like(x) @ adds_up.T,
     }
-    expect("The result", answer(grad.copy(), x @ adds_up, x), grad @ adds_up.T, mistakes)
+    got = answer(grad.copy(), x @ adds_up, x)
+    if isinstance(got, tuple) and len(got) == 1:  # external takes this form too.
+        (got,) = got
+    expect("The result", got, grad @ adds_up.T, mistakes)

@@ -27,12 +27,14 @@ def growth_rate(answer: Callable[..., Tensor]) -> None:
         values, vectors = torch.linalg.eig(matrix)
         return values.real.max(), vectors.real[:, values.real.argmax()]
 
-    v, w = 2 * top(a)[1], 3 * top(a.T)[1]
+    v, w = 2 * top(a)[1].abs(), 3 * top(a.T)[1].abs()
+    lengths = w.norm() * v.norm()
     (want,) = pulled_back(lambda matrix: top(matrix)[0], grad, a)
     mistakes = {
         IGNORED: want / grad,
         "That is the transpose. In w dA v, the row of dA goes with w.": want.T,
         "The vectors come at any scale. Divide by their dot product.": grad * w.outer(v),
+        "Divide by the dot product of w and v, not by their lengths.": grad * w.outer(v) / lengths,
         "v with itself serves a symmetric matrix only. Use w too.": grad * v.outer(v) / v.dot(v),
     }
     expect("grad_A", answer(grad.clone(), w, v), want, mistakes)

@@ -1,0 +1,69 @@
+"""Forward plus backward of each Function, beside the quickest way to get the same gradient."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from timing import compare
+from torch import Tensor
+
+import extautograd as ea
+
+
+class BareSine(torch.autograd.Function):
+    """A NumPy Function that shares memory, checks nothing, and fails under torch.func."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return torch.from_numpy(np.sin(x.numpy()))
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> Tensor:
+        return torch.from_numpy(np.cos(ctx.saved_tensors[0].numpy()) * grad_y.numpy())
+
+
+def repeated(f: Callable[[Tensor], Tensor], x: Tensor, times: int) -> Tensor:
+    y = x
+    for _ in range(times):
+        y = f(y)
+    return torch.autograd.grad(y.sum(), x)[0]
+
+
+def spectral(solve: Callable[[Tensor], Any], a: Tensor) -> Tensor:
+    values, vectors = solve(a)
+    return torch.autograd.grad(values.abs().sum() + vectors.abs().pow(3).sum(), a)[0]
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    sine = ea.external(np.sin, vjp=lambda grad, output, x: grad * np.cos(x))
+    chains: list[tuple[str, Any, Any, int, int]] = [
+        ("external / bare Function", sine, BareSine.apply, 8, 100),
+        ("external / bare Function", sine, BareSine.apply, 10**6, 2),
+        ("mul_constant / x * c", lambda x: ea.mul_constant(x, 0.9), lambda x: x * 0.9, 8, 100),
+        (
+            "cpp.mul_constant / x * c",
+            lambda x: ea.cpp.mul_constant(x, 0.9),
+            lambda x: x * 0.9,
+            8,
+            100,
+        ),
+    ]
+    for name, ours, peer, size, times in chains:
+        x = torch.rand(size, dtype=torch.float64, requires_grad=True)
+        runs = partial(repeated, ours, x, times), partial(repeated, peer, x, times)
+        compare(f"{name}, {size:,} elements", *runs, rounds=30)
+    for n in (16, 256):
+        z = torch.randn(n, n, dtype=torch.complex128)
+        for name, matrix in (("eig", z), ("eigh", z + z.mH)):
+            a = matrix.clone().requires_grad_()
+            ours, peer = (partial(spectral, getattr(home, name), a) for home in (ea, torch.linalg))
+            compare(f"{name} / torch.linalg.{name}, complex, n = {n}", ours, peer, rounds=10)
+
+
+if __name__ == "__main__":
+    main()
