@@ -20,6 +20,7 @@ dependencies:
   - jupyterlab>=4.2
   - matplotlib-base>=3.9
   - nbval>=0.11
+  - pillow>=10.3
   - pytest>=8.2
   # Development
   - clang-format>=18

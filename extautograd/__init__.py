@@ -12,6 +12,10 @@ from extautograd.functions.external import external
 from extautograd.functions.finite_difference import FiniteDifference, finite_difference
 from extautograd.functions.mul_constant import MulConstant, mul_constant
 from extautograd.functions.polynomial import Polynomial, polynomial
+from extautograd.tools.batch_jacobian import batch_jacobian
+from extautograd.tools.check import check
+from extautograd.tools.draw_graph import draw_graph
+from extautograd.tools.find_breaks import find_breaks
 
 __all__ = [
     "Eig",
@@ -19,11 +23,15 @@ __all__ = [
     "FiniteDifference",
     "MulConstant",
     "Polynomial",
+    "batch_jacobian",
+    "check",
     "compile_c",
     "cpp",
+    "draw_graph",
     "eig",
     "eigh",
     "external",
+    "find_breaks",
     "finite_difference",
     "mul_constant",
     "polynomial",

@@ -1,4 +1,4 @@
-"""Comparing an answer with the truth, and with the mistakes that are likely."""
+"""Judging an answer: values against the truth, and derivatives by `check`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
 from extautograd.boundary import as_numbers
-
-IGNORED = "The incoming gradient is ignored. The chain rule multiplies by it."
+from extautograd.tools.check import check
+from extautograd.tools.checking.report import REFUSED, RIGHT
 
 
 class Wrong(Exception):
@@ -25,23 +26,12 @@ def expect(
     tolerance: float = 1e-9,
 ) -> None:
     """Raise `Wrong` unless `got` is `want`. `mistakes` maps a hint to the value that earns it."""
-    if got is None:
-        raise Wrong(f"{what} is None. Is a return missing?")
-    got, want = as_numbers(got, what), as_numbers(want, what)
-
-    def matches(value: np.ndarray) -> bool:
-        allowed = tolerance * np.abs(value).max()
-        return got.shape == value.shape and bool(np.all(np.abs(got - value) <= allowed))
-
-    if matches(want):
+    got, want = _numbers(what, got), as_numbers(want, what)
+    if _matches(got, want, tolerance):
         return
-    for hint, value in (mistakes or {}).items():
-        if matches(as_numbers(value, what)):
-            raise Wrong(hint)
-    if got.shape != want.shape:
-        raise Wrong(f"{what} has shape {got.shape}, and should have {want.shape}.")
+    _name_the_mistake(what, got, want.shape, mistakes or {}, tolerance)
     factor = np.vdot(want, got).real / np.vdot(want, want).real
-    if factor and matches(factor * want) and f"{factor:.4g}" != "1":
+    if factor and _matches(got, factor * want, tolerance) and f"{factor:.4g}" != "1":
         raise Wrong(f"{what} is the right one times {factor:.4g}.")
     worst = np.unravel_index(np.abs(got - want).argmax(), want.shape)
     at = f" at {[int(i) for i in worst]}" if worst else ""
@@ -53,13 +43,64 @@ def draw(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
     return torch.randn(shape, dtype=dtype)
 
 
-def pulled_back(f: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> tuple[Any, ...]:
-    """The gradient of each input, when `grad` arrives at the output of `f`."""
-    leaves = [x.clone().requires_grad_() for x in inputs]
-    sent = grad.clone()
-    grads = torch.autograd.grad(f(*leaves), leaves, sent, allow_unused=True)
-    if not torch.equal(sent, grad):
-        raise Wrong(
-            "backward changes the incoming gradient in place, and other nodes may share it."
-        )
-    return grads
+def expect_derivatives(f: Callable[..., Tensor], *inputs: Tensor, order: int = 1) -> None:
+    """Raise `Wrong` with what `check` says of `f`, or let through what `f` raised."""
+    report = check(f, *inputs, order=order)
+    for lead, row in [("", report.first), ("The second derivative is wrong. ", report.second)][
+        :order
+    ]:
+        if row.verdict == REFUSED and row.error:
+            raise row.error
+        if row.verdict != RIGHT:
+            raise Wrong(lead + row.detail)
+
+
+def expect_backward(
+    forward: Callable[[Tensor], Tensor],
+    backward: Callable[[Tensor, Tensor], Any],
+    x: Tensor,
+    mistakes: Callable[[Tensor], Mapping[str, Tensor]],
+) -> None:
+    """Judge `backward(grad, x)`. Hints come from `mistakes(grad)` if one fits, else from `check`."""
+
+    class Answer(Function):
+        @staticmethod
+        def forward(ctx: Any, x: Tensor) -> Tensor:
+            ctx.save_for_backward(x)
+            return forward(x)
+
+        @staticmethod
+        def backward(ctx: Any, grad: Tensor) -> Tensor:
+            return torch.as_tensor(result(grad, ctx.saved_tensors[0]))
+
+    def result(grad: Tensor, x: Tensor) -> np.ndarray:
+        return _numbers("The result", backward(grad.clone(), x.detach().clone())).copy()
+
+    grad = draw(*forward(x).shape)
+    _name_the_mistake("The result", result(grad, x), x.shape, mistakes(grad), 1e-9)
+    expect_derivatives(Answer.apply, x)
+
+
+def _numbers(what: str, got: Any) -> np.ndarray:
+    if got is None:
+        raise Wrong(f"{what} is None. Is a return missing?")
+    return as_numbers(got, what)
+
+
+def _matches(got: np.ndarray, want: np.ndarray, tolerance: float) -> bool:
+    allowed = tolerance * np.abs(want).max()
+    return got.shape == want.shape and bool(np.all(np.abs(got - want) <= allowed))
+
+
+def _name_the_mistake(
+    what: str,
+    got: np.ndarray,
+    shape: tuple[int, ...],
+    mistakes: Mapping[str, Any],
+    tolerance: float,
+) -> None:
+    for hint, value in mistakes.items():
+        if _matches(got, as_numbers(value, what), tolerance):
+            raise Wrong(hint)
+    if got.shape != shape:
+        raise Wrong(f"{what} has shape {got.shape}, and should have {tuple(shape)}.")

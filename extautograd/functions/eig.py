@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from extautograd.functions.eig_solver import Solver, require_distinct, require_square, solve
-from extautograd.functions.transforms import batch_first, differentiable_jvp
+from extautograd.functions.transforms import batch_first, differentiable_jvp, full_precision
 
 Pair = tuple[Tensor, Tensor]
 
@@ -97,9 +97,10 @@ class Eigh(Function):
     def backward(ctx: Any, grad_L: Tensor, grad_V: Tensor) -> tuple[Tensor, None]:
         A, L, V = ctx.saved_tensors
         require_distinct(A, L, V, hermitian=True)
-        M = V.mH @ _pull_through_normalisation(V, grad_V)
-        grad_P = torch.diag_embed(grad_L) + _over_gaps((M - M.mH) / 2, L)
-        return V @ grad_P @ V.mH, None
+        with full_precision(A):  # Eig needs none: autocast leaves complex numbers alone.
+            M = V.mH @ _pull_through_normalisation(V, grad_V)
+            grad_P = torch.diag_embed(grad_L) + _over_gaps((M - M.mH) / 2, L)
+            return V @ grad_P @ V.mH, None
 
     @staticmethod
     def jvp(ctx: Any, dA: Tensor, _: None) -> Pair:

@@ -18,7 +18,7 @@ from extautograd.boundary import (
     to_tensor,
     widened,
 )
-from extautograd.functions.transforms import Rule
+from extautograd.functions.transforms import Rule, uncompiled
 from extautograd.functions.wrapping import require_callable
 from extautograd.numerics import spectra
 
@@ -26,6 +26,7 @@ Solver = Callable[[np.ndarray], tuple[Any, Any]]
 _EPS64 = float(np.finfo(np.float64).eps)
 
 
+@uncompiled
 def solve(A: Tensor, solver: Solver | None, *, hermitian: bool) -> tuple[Tensor, Tensor]:
     """The eigenpairs of each matrix in `A`, in order and normalised."""
     require_tensor(A, "A")

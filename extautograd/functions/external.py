@@ -10,7 +10,7 @@ from torch.autograd import Function
 
 from extautograd.boundary import to_argument, working_dtype
 from extautograd.functions.routine import Routine
-from extautograd.functions.transforms import Rule, map_samples, transforms_active
+from extautograd.functions.transforms import Rule, map_samples, transforms_active, uncompiled
 from extautograd.functions.wrapping import (
     ArrayFunction,
     Wrapper,
@@ -73,6 +73,7 @@ class TransformableExternal(Function):
     """`y = fn(*args)`, with `grad_args = vjp(grad_y, y, *args)`."""
 
     @staticmethod
+    @uncompiled
     def forward(routine: Routine, *args: Any) -> Any:
         refuse_hidden_tensors(args)
         result = routine.fn(*[to_argument(arg, routine.dtype) for arg in args])

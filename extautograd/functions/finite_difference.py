@@ -14,7 +14,7 @@ from extautograd.boundary import Layout, is_variable, to_array, to_derivative, w
 from extautograd.functions import tables
 from extautograd.functions.probing import BlackBox, Call, each_setting
 from extautograd.functions.tables import differences, from_table, to_table
-from extautograd.functions.transforms import Rule, map_samples
+from extautograd.functions.transforms import Rule, map_samples, uncompiled
 from extautograd.functions.wrapping import (
     ArrayFunction,
     Wrapper,
@@ -83,6 +83,7 @@ class FiniteDifference(Function):
     """
 
     @staticmethod
+    @uncompiled
     def forward(fn: ArrayFunction | BlackBox, step: Any, *inputs: Any) -> Any:
         call = Call(_boxed(fn), inputs)
         tables.steps_of(call, step)  # A bad step is refused here, where the caller can be seen.

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from extautograd.boundary import placement, require_tensor, to_array, to_tensor
 from extautograd.compiled.c import compile_c
+from extautograd.functions.transforms import uncompiled
 from extautograd.resources import NATIVE
 
 _FILES = NATIVE / "c/polynomial.c", NATIVE / "c/polynomial.h"
 
 
+@uncompiled
 def forward(params: Tensor, points: Tensor) -> Tensor:
     for name, tensor in (("params", params), ("points", points)):
         require_tensor(tensor, name)
@@ -29,6 +31,7 @@ def forward(params: Tensor, points: Tensor) -> Tensor:
     return to_tensor(y, *where)
 
 
+@uncompiled
 def backward(grad_y: Tensor, params: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     where, batch = (slope_dtype(grad_y, params, points), placement([grad_y])[1]), grad_y.shape
     inputs = _packed(grad_y, *batch), _packed(params, *batch, 4), _packed(points, *batch, 2)

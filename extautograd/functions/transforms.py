@@ -1,18 +1,38 @@
 """What a Function needs to stay right under `torch.func`, forward mode and `create_graph`."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from functools import wraps
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 
 def transforms_active() -> bool:
     """Whether this code runs inside one of `torch.func`'s transforms."""
     return torch._C._are_functorch_transforms_active()
+
+
+def uncompiled(fn: Callable[P, R]) -> Callable[P, R]:
+    """Keep `torch.compile` out of `fn`, which then runs as written, behind a graph break.
+
+    It would otherwise rewrite NumPy calls as torch's, and drop a Function's `jvp`.
+    """
+    guarded = torch._disable_dynamo(fn)
+
+    @wraps(fn)
+    def run(*args: P.args, **keywords: P.kwargs) -> R:
+        # The guard imports the compiler, which takes a second. Unimported, it cannot be running.
+        return (guarded if "torch._dynamo" in sys.modules else fn)(*args, **keywords)
+
+    return run
 
 
 def batch_first(info: Any, in_dims: Sequence[int | None], *tensors: Tensor) -> list[Tensor]:
@@ -54,8 +74,16 @@ def differentiable_jvp(ctx: Any) -> Iterator[list[Tensor]]:
     would silently be zero. This turns it back on, and takes off the tangents that `jvp` itself
     is there to handle.
     """
-    with forward_ad._set_fwd_grad_enabled(True):
-        yield [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
+    saved = ctx.saved_tensors
+    with forward_ad._set_fwd_grad_enabled(True), full_precision(saved[0]):
+        yield [forward_ad.unpack_dual(tensor).primal for tensor in saved]
+
+
+def full_precision(like: Tensor) -> AbstractContextManager[Any]:
+    """Turn autocast off, or a rule's matrix products would silently run in half precision."""
+    kind = like.device.type
+    on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if on else nullcontext()
 
 
 @dataclass(slots=True)
@@ -69,6 +97,7 @@ class Rule:
     name: str
     stacks: bool = False  # Whether `run` takes directions with extra leading axes.
 
+    @uncompiled
     def __call__(self, directions: Sequence[Any], point: Sequence[Any]) -> tuple[Any, ...]:
         if torch.is_grad_enabled() or forward_ad._current_level >= 0 or transforms_active():
             return Outside.apply(self, len(directions), *directions, *point)

@@ -2,14 +2,16 @@
 
 import ctypes
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from extautograd.boundary import to_array
 from extautograd.compiled.c import compile_c
 from extautograd.compiled.pointers import row_pointers
 from extautograd.course.exercises import Todo
-from extautograd.course.hints import IGNORED, Wrong, draw, expect
+from extautograd.course.hints import Wrong, draw, expect, expect_backward
 
 
 def features(answer: str) -> None:
@@ -30,7 +32,7 @@ def features(answer: str) -> None:
     if np.count_nonzero(grad_features != unset) > m * n:
         raise Wrong("It writes outside the n x m table. Look at the limits of the loops.")
     mistakes = {
-        IGNORED: params[:m, :n].T,
+        "That ignores the incoming gradient, grad_out. Multiply by it.": params[:m, :n].T,
         "The table does not start as zeros. Assign with =, not +=.": want + unset,
         "grad_out is m x 1, so row i's entry is grad_out[i][0].": (grad_out * params)[:m, :n].T,
     }
@@ -38,16 +40,17 @@ def features(answer: str) -> None:
 
 
 def running_sum(answer: Callable[..., np.ndarray]) -> None:
-    x, grad = to_array(draw(3, 5)), to_array(draw(3, 5))
-    adds_up = np.triu(np.ones((5, 5)))  # y = x @ adds_up
-    mistakes = {
-        "That sums the wrong way: x[j] reaches the outputs from j onwards.": grad @ adds_up,
-        "The sums are right, but in reverse order. Flip them back.": (grad @ adds_up.T)[:, ::-1],
-        "That sums down the columns. The rows run along axis 1.": grad[::-1].cumsum(0)[::-1],
-        "That sums down the columns, and the wrong way. Use axis 1.": grad.cumsum(0),
-        IGNORED: np.ones_like(x) @ adds_up.T,
-    }
-    got = answer(grad.copy(), x @ adds_up, x)
-    if isinstance(got, tuple) and len(got) == 1:  # external takes this form too.
-        (got,) = got
-    expect("The result", got, grad @ adds_up.T, mistakes)
+    def backward(grad: Tensor, x: Tensor) -> Any:
+        got = answer(to_array(grad), to_array(x.cumsum(1)), to_array(x))
+        return got[0] if isinstance(got, tuple) and len(got) == 1 else got  # As external allows.
+
+    def mistakes(grad: Tensor) -> dict[str, Tensor]:
+        across, down = grad.flip(1).cumsum(1), grad.flip(0).cumsum(0).flip(0)
+        return {
+            "That sums the wrong way: x[j] reaches the outputs from j onwards.": grad.cumsum(1),
+            "The sums are right, but in reverse order. Flip them back.": across,
+            "That sums down the columns. The rows run along axis 1.": down,
+            "That sums down the columns, and the wrong way. Use axis 1.": grad.cumsum(0),
+        }
+
+    expect_backward(lambda x: x.cumsum(1), backward, draw(3, 5), mistakes)

@@ -1,0 +1,38 @@
+"""What autograd records."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from extautograd.course.hints import Wrong, draw, expect, expect_derivatives
+
+
+def mend(answer: Callable[..., Tensor]) -> None:
+    p = draw(3)
+    x, y, angle = p
+    want = torch.stack([x * angle.cos(), y * angle.sin()]) / p.norm()
+    expect("The output", answer(p.clone()), want)
+    expect_derivatives(answer, p)
+
+
+def turn(answer: Callable[..., Tensor]) -> None:
+    b, c, grad = draw(2, 3, 4).requires_grad_(), draw(2, 4, 3), draw(2, 4, 3)
+    try:
+        result = answer(b, c.clone())
+    except RuntimeError as error:
+        if "size" not in str(error):
+            raise
+        raise Wrong("The shapes differ: here B is 2 x 3 x 4, and C is 2 x 4 x 3.") from error
+    turned = b.rot90(1, (1, 2))
+    mistakes = {"Those are the stand-in's values. The loss must see C's.": turned}
+    expect("The output", result, c, mistakes)
+    if not result.requires_grad:
+        raise Wrong("The values are right, but there is no history. Leave the stand-in undetached.")
+    want = grad.rot90(-1, (1, 2))
+    mistakes = {
+        "The stand-in turns the wrong way.": want.flip(1, 2),
+        "The stand-in is mirrored, and not turned. Use rot90.": grad.mT,
+        "The stand-in's two appearances cancel. Detach the one that you subtract.": 0 * want,
+    }
+    expect("The gradient of B", torch.autograd.grad(result, b, grad)[0], want, mistakes)

@@ -1,0 +1,37 @@
+"""Gradients and Jacobians."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from extautograd.course.hints import Wrong, draw, expect, expect_derivatives
+
+
+def along_rays(answer: Callable[..., Tensor]) -> None:
+    x, directions, weight = draw(2, 4, 3), draw(2, 3), draw(3, 5)
+    got = answer(lambda x: (x @ weight).sin(), x.clone(), directions.clone())
+    if isinstance(got, tuple):
+        raise Wrong("jvp returns the output and its change. Return only the second.")
+    slopes = (x @ weight).cos()
+    mistakes = {
+        "That is the model's output. Its change is jvp's second result.": (x @ weight).sin(),
+        "That moves along (1, 1, 1). Use each ray's direction.": slopes * weight.sum(0),
+    }
+    expect("The result", got, slopes * (directions @ weight)[:, None], mistakes)
+
+
+def steepness(answer: Callable[..., Tensor]) -> None:
+    x, weight = draw(2, 4, 3), draw(3)
+
+    def penalty(weight: Tensor) -> Tensor:
+        return answer(lambda x: (x @ weight).sin(), x.clone())
+
+    lengths = (x @ weight).cos().abs() * weight.norm()
+    whole = (torch.linalg.vector_norm(lengths) - 1) ** 2
+    got = penalty(weight.clone().requires_grad_())
+    mistakes = {"Take the length of each point's gradient, along the last axis alone.": whole}
+    expect("The penalty", got, (lengths - 1).square().mean(), mistakes)
+    if not got.requires_grad:
+        raise Wrong("The value is right, but it cannot train anything. Pass create_graph=True.")
+    expect_derivatives(penalty, weight)

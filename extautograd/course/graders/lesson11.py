@@ -1,0 +1,41 @@
+"""Shipping a Function."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.autograd import Function
+
+from extautograd.course.exercises import Todo
+from extautograd.course.hints import Wrong, draw, expect, expect_derivatives
+from extautograd.tools.check import check
+from extautograd.tools.checking.report import REFUSED, RIGHT
+
+
+def erfcx(answer: type[Function]) -> None:
+    x = draw(2, 3)
+    expect("The output", answer.apply(x), torch.special.erfcx(x))
+    expect_derivatives(answer.apply, x, order=2)
+    report = check(answer.apply, x)
+    for name, row in (("Forward mode", report.forward), ("vmap", report.vmap)):
+        if row.verdict == REFUSED and isinstance(row.error, Todo):
+            raise row.error
+        if row.verdict != RIGHT:
+            raise Wrong(f"{name}: {row.verdict}. {row.detail}")
+
+
+def row_vmap(answer: Callable[..., Any]) -> None:
+    x = draw(2, 3, 4)
+    for axis in range(x.ndim):
+        info = SimpleNamespace(batch_size=x.shape[axis])
+        result = answer(lambda x: x.cumsum(-1), info, (axis,), x.clone())
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], int)):
+            raise Wrong("Return a pair: the output, and which of its axes is the mapped one.")
+        want = torch.stack([sample.cumsum(-1) for sample in x.unbind(axis)])
+        across = x.cumsum(-1).movedim(axis, 0)
+        mistakes = {
+            "When the mapped axis is the last, apply works across samples. Move it.": across
+        }
+        got = result[0].movedim(result[1], 0)
+        expect(f"Mapped over axis {axis}, the output", got, want, mistakes)

@@ -1,0 +1,179 @@
+"""One Jacobian a sample.
+
+If samples are independent, one direction sent to all of them at once gives a column (forward
+mode) or a row (reverse mode) of every sample's Jacobian. So the cost follows the size of a sample,
+and not of the batch.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from extautograd.boundary import require_tensor
+from extautograd.tools import independence
+from extautograd.tools.state import undisturbed
+
+TensorFunction = Callable[[Tensor], Tensor]
+
+
+def batch_jacobian(
+    fn: TensorFunction,
+    x: Tensor,
+    *,
+    batch_dims: int = 1,
+    chunk_size: int | None = None,
+    create_graph: bool = False,
+) -> Tensor:
+    """The Jacobian of each sample, of shape `(*batch, *out, *in)`.
+
+    `fn` maps real `(*batch, *in)` to real `(*batch, *out)`, where `batch` is the first `batch_dims`
+    axes. It takes forward mode if a sample has fewer inputs than outputs and reverse mode if not,
+    and falls back on whatever `fn` supports. Samples that interact, and randomness, raise.
+
+    `chunk_size` gives `fn` that many entries of the first axis at a time, which bounds the memory.
+    With `create_graph=True` the result can itself be differentiated.
+
+    >>> batch_jacobian(torch.square, torch.tensor([[1.0, 2.0], [3.0, 4.0]]))[1]
+    tensor([[6., 0.],
+            [0., 8.]])
+    """
+    _validate(x, batch_dims, chunk_size)
+    with undisturbed(fn):
+        x = x if create_graph and x.requires_grad else x.detach().clone().requires_grad_()
+        if chunk_size is None or chunk_size >= len(x):
+            return _Chunk(fn, x, batch_dims, create_graph).jacobian()
+        independence.require_sliceable(partial(_evaluate, fn, batch_dims), x, chunk_size)
+        pieces = (
+            _Chunk(fn, part, batch_dims, create_graph).jacobian() for part in x.split(chunk_size)
+        )
+        if create_graph:
+            return torch.cat(list(pieces))
+        result = None  # Filled in place: joining the pieces would hold everything twice.
+        for i, piece in enumerate(pieces):
+            if result is None:
+                result = piece.new_empty(len(x), *piece.shape[1:])
+            result[i * chunk_size : (i + 1) * chunk_size] = piece
+        assert result is not None
+        return result
+
+
+class _Chunk:
+    """`fn` at some samples. Inside, directions and Jacobians have one axis for all the samples."""
+
+    def __init__(self, fn: TensorFunction, x: Tensor, batch_dims: int, create_graph: bool) -> None:
+        self.fn, self.x, self.create_graph = partial(_evaluate, fn, batch_dims), x, create_graph
+        self.y = self.fn(x)
+        self.batch = x.shape[:batch_dims]
+        self.shape = (*self.y.shape, *x.shape[batch_dims:])
+        self.samples = math.prod(self.batch)
+        self.inputs, self.outputs = (math.prod(t.shape[batch_dims:]) for t in (x, self.y))
+
+    def jacobian(self) -> Tensor:
+        if math.prod(self.shape) == 0:
+            return self.y.new_zeros(self.shape)
+        with torch.no_grad():
+            independence.require_repeatable(self.y, self.fn(self.x))
+        try:
+            probe = independence.Probe(self.pull_back, self.samples, self.outputs, self.y)
+        except NotImplementedError as refusal:  # No backward, but there may be a jvp.
+            try:
+                probe = independence.Probe(self.push_forward, self.samples, self.inputs, self.x)
+            except NotImplementedError:
+                raise refusal from None
+            jacobian = self.by_columns()
+            probe.verify(jacobian, self.batch)
+            return jacobian.reshape(self.shape)
+        if self.inputs < self.outputs:
+            try:
+                jacobian = self.by_columns()
+            except (
+                RuntimeError,
+                TypeError,
+            ):  # No forward mode. NotImplementedError is among these.
+                pass
+            else:
+                # Forward mode can be silently wrong (a custom op's is zero), so backward judges it.
+                if probe.verify(jacobian.mT, self.batch):
+                    return jacobian.reshape(self.shape)
+        jacobian = self.by_rows()
+        probe.verify(jacobian.mT, self.batch)
+        return jacobian.reshape(self.shape).to(self.y.dtype)
+
+    def by_columns(self) -> Tensor:
+        basis = _basis(self.samples, self.inputs, self.x)
+        with torch.set_grad_enabled(self.create_graph):
+            try:
+                columns = torch.vmap(self.push_forward_batched)(basis)
+            except RuntimeError:  # A Function may have a jvp, and yet not suit torch.func.
+                columns = torch.stack([self.push_forward(tangent) for tangent in basis])
+        return columns.permute(1, 2, 0)
+
+    def by_rows(self) -> Tensor:
+        basis = _basis(self.samples, self.outputs, self.y)
+        pull_back = partial(self.pull_back, create_graph=self.create_graph)
+        try:
+            rows = torch.vmap(pull_back)(basis)
+        except (RuntimeError, TypeError):  # A backward that leaves torch takes one at a time.
+            rows = torch.stack([pull_back(grad.contiguous()) for grad in basis])
+        return rows.permute(1, 0, 2)
+
+    def pull_back(self, grad: Tensor, create_graph: bool = False) -> Tensor:
+        options = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
+        grad = grad.reshape(self.y.shape)
+        found = self.y.requires_grad and torch.autograd.grad(self.y, self.x, grad, **options)[0]
+        if not isinstance(found, Tensor):
+            raise RuntimeError(
+                "No gradient leads from fn's output back to x, so the Jacobian would be zero. "
+                "find_breaks(fn, x) shows where the graph is cut."
+            )
+        return found.reshape(self.samples, self.inputs)
+
+    def push_forward(self, tangent: Tensor) -> Tensor:
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(self.x.clone(), tangent.reshape(self.x.shape))
+            found = forward_ad.unpack_dual(self.fn(dual)).tangent
+        if found is None:
+            raise NotImplementedError("fn drops forward mode's tangent.")
+        return found.reshape(self.samples, self.outputs)
+
+    def push_forward_batched(self, tangent: Tensor) -> Tensor:
+        found = torch.func.jvp(self.fn, (self.x.contiguous(),), (tangent.reshape(self.x.shape),))
+        return found[1].reshape(self.samples, self.outputs)
+
+
+def _basis(samples: int, size: int, like: Tensor) -> Tensor:
+    """Each unit vector, repeated for every sample: `(size, samples, size)`."""
+    eye = torch.eye(size, dtype=like.dtype, device=like.device)
+    return eye[:, None].expand(size, samples, size)
+
+
+def _evaluate(fn: TensorFunction, batch_dims: int, x: Tensor) -> Tensor:
+    y = fn(x.clone())  # fn may work in place.
+    _require_real(y, "fn's output")
+    if y.shape[:batch_dims] != x.shape[:batch_dims]:
+        raise ValueError(
+            f"batch_dims={batch_dims} says that fn keeps the axes {tuple(x.shape[:batch_dims])}, "
+            f"but it returned shape {tuple(y.shape)}. Return one result a sample."
+        )
+    return y
+
+
+def _validate(x: Tensor, batch_dims: int, chunk_size: int | None) -> None:
+    _require_real(x, "x")
+    if not isinstance(batch_dims, int) or not 0 <= batch_dims <= x.ndim:
+        raise ValueError(f"batch_dims must count axes of x, 0 to {x.ndim}, not {batch_dims!r}.")
+    if chunk_size is not None and not (isinstance(chunk_size, int) and chunk_size > 0):
+        raise ValueError(f"chunk_size must be a positive integer or None, not {chunk_size!r}.")
+    if chunk_size is not None and batch_dims == 0:
+        raise ValueError("chunk_size slices the first batch axis, and batch_dims=0 leaves none.")
+
+
+def _require_real(tensor: Tensor, name: str) -> None:
+    require_tensor(tensor, name)
+    if not tensor.is_floating_point():
+        cure = "Use torch.view_as_real." if tensor.is_complex() else "Use .float()."
+        raise TypeError(f"{name} must be real and floating, not {tensor.dtype}. {cure}")
