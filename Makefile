@@ -30,6 +30,7 @@ notebooks: $(READY)
 
 bench: $(READY)
 	$(BIN)python benchmarks/overhead.py
+	$(BIN)python benchmarks/jacobian.py
 
 prerequisites:
 	@sh scripts/prerequisites.sh "$(PYTHON)"

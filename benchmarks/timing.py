@@ -12,4 +12,4 @@ def compare(name: str, ours: Callable[[], object], peer: Callable[[], object], r
     # In turn, so that a busy spell slows both.
     times = [[timeit.timeit(run, number=1) for run in (ours, peer)] for _ in range(rounds)]
     best_ours, best_peer = map(min, zip(*times, strict=True))
-    print(f"{name:<62} {best_ours / best_peer:7.2f}x", flush=True)
+    print(f"{name:<66} {best_ours / best_peer:7.2f}x", flush=True)

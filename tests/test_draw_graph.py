@@ -61,7 +61,8 @@ def test_a_deep_graph_is_cut_down_with_a_note():
 
 def test_names_stay_text():
     x = random()
-    assert labels(ea.draw_graph(x, names={r"$\oops{$": x})) == [r"$\oops{$ []"]
+    figure = ea.draw_graph(x, names={r"$\oops{$": x}, title=r"$\no$")
+    assert labels(figure) == [r"$\no$", r"$\oops{$ []"]
 
 
 def test_after_backward_nothing_is_saved():

@@ -61,7 +61,7 @@ def expect_backward(
     x: Tensor,
     mistakes: Callable[[Tensor], Mapping[str, Tensor]],
 ) -> None:
-    """Judge `backward(grad, x)`. Hints come from `mistakes(grad)` if one fits, else from `check`."""
+    """Judge `backward(grad, x)`. The hint is one of `mistakes(grad)`, or else `check`'s."""
 
     class Answer(Function):
         @staticmethod

@@ -21,7 +21,7 @@ _CHARACTER, _LINE, _GAP = 0.078, 0.17, 0.42  # Inches.
 
 
 def draw_graph(
-    tensor: Tensor, *, names: Mapping[str, Any] | None = None, max_nodes: int = 30
+    tensor: Tensor, *, names: Mapping[str, Any] | None = None, max_nodes: int = 30, title: str = ""
 ) -> "Figure":
     """Draw the graph behind `tensor`, from its leaves at the top, as a matplotlib figure.
 
@@ -49,9 +49,13 @@ def draw_graph(
     if not boxes:
         boxes["none"] = "No graph: this tensor does not require a gradient", "cut"
     places, size = _layout(boxes, edges)
+    if title:
+        size = max(size[0], _CHARACTER * len(title) + _GAP), size[1] + 2 * _LINE
     figure = plt.figure(figsize=size, layout="none")
     axes = figure.add_axes((0, 0, 1, 1), xlim=(-size[0] / 2, size[0] / 2), ylim=(0, size[1]))
     axes.set_axis_off()
+    if title:
+        axes.text(0, size[1] - _LINE, title, ha="center", va="center", size=11, parse_math=False)
     _draw(axes, boxes, edges, places)
     return figure
 
@@ -134,7 +138,6 @@ def _draw(axes: Any, boxes: Mapping[Any, Any], edges: list[Any], places: Mapping
         frame["linestyle"] = "--" if kind == "cut" else "-"
         style = {"ha": "center", "va": "center", "size": 9, "family": "monospace", "bbox": frame}
         patches[key] = axes.text(*places[key][:2], text, parse_math=False, **style).get_bbox_patch()
-    axes.figure.draw_without_rendering()  # Sizes the boxes, at whose edges the arrows stop.
     for parent, child in edges:
         start, end = places[parent], places[child]
         # An arrow that skips rows bows outwards, to pass the boxes between.
@@ -145,4 +148,5 @@ def _draw(axes: Any, boxes: Mapping[Any, Any], edges: list[Any], places: Mapping
         )
         arrow = {"arrowstyle": "-|>", "color": "0.35", "connectionstyle": f"arc3,rad={bow}"}
         arrow |= {"patchA": patches[parent], "patchB": patches[child]}
-        axes.annotate("", end[:2], start[:2], arrowprops=arrow, zorder=1)
+        # Above the boxes, and so drawn after them: only then are their edges known.
+        axes.annotate("", end[:2], start[:2], arrowprops=arrow, zorder=4)

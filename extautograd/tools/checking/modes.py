@@ -34,7 +34,7 @@ def second_derivatives(subject: Subject) -> Row:
             WRONG,
             f"Part of backward is hidden from autograd, and counts as a constant. "
             f"{comparison.example()} Compute the slope in backward, with torch operations, from "
-            "saved inputs or the very tensor that forward returns, and without once_differentiable.",
+            "saved inputs or the very tensor that forward returns, with no once_differentiable.",
         )
     return _undisputed(comparison)
 
