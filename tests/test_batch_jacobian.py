@@ -127,6 +127,24 @@ def test_samples_that_interact_are_refused(mix, chunk, outputs):
         ea.batch_jacobian(lambda x: head(mix(x)), random(8, 3), chunk_size=chunk)
 
 
+@pytest.mark.parametrize("fn", [lambda x: x - x.mean(0), lambda x: x + x.roll(4, 0)])
+def test_interaction_that_the_values_do_not_show(fn):
+    with pytest.raises(RuntimeError, match="samples interact"):
+        ea.batch_jacobian(fn, torch.zeros(8, 3), chunk_size=1)
+
+
+@pytest.mark.parametrize("chunk", [None, 2])
+def test_where_torchs_quick_ways_fail(chunk):
+    centres, x = random(5, 3).detach(), random(4, 3)
+    got = ea.batch_jacobian(lambda x: torch.cdist(x, centres), x, chunk_size=chunk)
+    close(got, nn.functional.normalize(x[:, None] - centres, dim=-1))
+
+    def force(x):
+        return torch.autograd.grad(x.pow(3).sum(), x, create_graph=True)[0]
+
+    close(ea.batch_jacobian(force, x, chunk_size=chunk), 6 * x.diag_embed())
+
+
 def test_one_weak_link_in_a_large_batch_is_found():
     def fn(x):
         return x.sin() + 1e-3 * x[1000] * (torch.arange(2048) == 77)[:, None]

@@ -141,6 +141,10 @@ def test_at_other_sizes_precisions_and_scales(name, shape, dtype, scale):
     assert words.replace("6", str(np.prod(shape)))[:-10] in report.first.detail
 
 
+def test_the_resolution_in_float64():
+    assert not ea.check(rule(torch.exp, lambda g, x: 1.0001 * g * x.exp()), X).ok
+
+
 def test_the_element_and_both_values_are_given():
     def scaled(a, weights):
         return rule(torch.mul, lambda g, a, w: (g * w, g * a + g * (w == 5)))(a, weights)
@@ -212,6 +216,10 @@ SOUND = {
     "eigh": (ea.eigh, [SQUARE + SQUARE.T]),
     "polynomial": (ea.polynomial, [uniform(3, 4), uniform(3, 2)]),
     "estimate": (ea.finite_difference(np.exp), [X]),
+    "real eigenvalues": (torch.linalg.eigvals, [uniform(6, 6) - 1]),
+    "deep saturation": (torch.tanh, [leaf([17.0, 0.5, -19.0, 12.0])]),
+    "constant": (lambda x: x.softmax(-1).sum() + x[0, 0], [X.float()]),
+    "mask": (lambda x, m: (x + m).softmax(-1), [X, torch.full((2, 3), -torch.inf).triu(2)]),
     "cpp": (ea.cpp.mul_constant, [X, 2.0]),
 }
 
@@ -259,6 +267,7 @@ def eight_bits(x):
         (rule(eight_bits, lambda g, x: g * x.cos()), uniform(30, 30).float(), "quantised"),
         (rule(torch.round, lambda g, x: g), X, "quantised"),
         (torch.square, X.bfloat16(), "Check in float64"),
+        (torch.linalg.cholesky, SQUARE @ SQUARE.T, "is symmetric"),
         (torch.log, leaf(-1.0), "output is NaN"),
         (lambda x: x**1.5, leaf(0.0), "one side"),
         (torch.argmax, X, "no floating values"),
@@ -362,7 +371,7 @@ def test_it_leaves_no_trace():
         return [t.tolist() for t in tensors], generators[1:], [p.grad for p in module.parameters()]
 
     before = state()
-    ea.check(module, x)
+    assert "To test parameters" in ea.check(module, x).first.detail
     ea.check(rule(overwriting, lambda g, x: g), x)
     ea.check(lambda x: x * torch.rand(()) * np.random.rand() * python_random.random(), x)  # noqa: NPY002
     assert state() == before

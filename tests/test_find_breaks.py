@@ -1,3 +1,4 @@
+import inspect
 import logging
 import math
 
@@ -29,15 +30,24 @@ CUTS = [
     ("new_tensor", lambda x: torch.ones(1).new_tensor(x)),
     ("long", lambda x: x.long().float()),
     ("to", lambda x: (255 * x).to(torch.uint8)),
+    ("Variable", lambda x: torch.autograd.Variable(x * 2, requires_grad=True)),
+    ("linspace", lambda x: torch.linspace(0, x[0], 3)),
+    ("new", lambda x: x.new([x[0]])),
+    ("grad", lambda x: torch.autograd.grad(x.sin().sum(), x)),
+    ("data", lambda x: setattr(torch.ones(2).double(), "data", x)),
+    ("setitem", lambda x: torch.zeros(2).long().__setitem__(slice(None), x)),
+    ("no_grad", torch.no_grad()(lambda x: torch.zeros(2).__setitem__(slice(None), x))),
+    ("no_grad", torch.no_grad()(lambda x: x.mul_(2))),
+    ("no_grad", torch.no_grad()(lambda x: x[0])),
     ("Parameter", lambda x: nn.Parameter(x * 2)),
 ]
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("error::UserWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize(("operation", "fn"), CUTS)
 def test_the_line_is_found(operation, fn):
     (found,) = ea.find_breaks(fn, random(2))
-    assert (found.filename, found.lineno) == (__file__, fn.__code__.co_firstlineno)
+    assert (found.filename, found.lineno) == (__file__, inspect.unwrap(fn).__code__.co_firstlineno)
     assert found.operation == operation and "lambda x" in found.source
     assert found.remedy in str(found) and f"line {found.lineno}" in str(found)
 
@@ -65,6 +75,9 @@ def test_no_grad_is_a_cut():
         lambda x: checkpoint(torch.sin, x, use_reentrant=True),
         lambda x: torch.autograd.grad(x.sin().sum(), x, create_graph=True),
         nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2).double()),
+        lambda x: torch.distributions.Gamma(x.exp(), 1).rsample(),
+        lambda x: torch.ones(1).expand_as(x) + x.new(2).zero_() + torch.full_like(x, 2),
+        nn.LazyLinear(2, dtype=torch.float64),
         lambda x: torch.distributions.Normal(x, 1).rsample(),
     ],
 )
@@ -110,11 +123,26 @@ def test_a_module_lists_the_parameters_that_are_cut_off():
     assert not model.norm.running_mean.any()
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda layer, x: checkpoint(layer, x, use_reentrant=True),
+        lambda layer, x: torch.distributions.Normal(layer(x), 1),
+    ],
+)
+def test_parameters_that_are_reached_indirectly(use):
+    class Model(nn.Linear):
+        def forward(self, x):
+            return use(super().forward, x)
+
+    assert ea.find_breaks(Model(2, 2).double(), random(2)).unreached == []
+
+
 def test_an_exception_comes_through_and_nothing_stays_patched():
-    before, x = vars(nn.Parameter)["__new__"], random(2)
+    x = random(2)
     values = x.tolist()
     with pytest.raises(ZeroDivisionError):
         ea.find_breaks(lambda x: (x.zero_(), 1 / 0), x)
-    assert vars(nn.Parameter)["__new__"] is before and x.tolist() == values
+    assert "__call__" not in vars(type(nn.Parameter)) and x.tolist() == values
     with pytest.raises(TypeError, match="must be callable"):
         ea.find_breaks(x)

@@ -47,6 +47,8 @@ def batch_jacobian(
         if chunk_size is None or chunk_size >= len(x):
             return _Chunk(fn, x, batch_dims, create_graph).jacobian()
         independence.require_sliceable(partial(_evaluate, fn, batch_dims), x, chunk_size)
+        if chunk_size == 1:  # Such a chunk holds no neighbour to interact with.
+            _Chunk(fn, x[:3], batch_dims, create_graph=False).jacobian()
         pieces = (
             _Chunk(fn, part, batch_dims, create_graph).jacobian() for part in x.split(chunk_size)
         )
@@ -75,51 +77,54 @@ class _Chunk:
     def jacobian(self) -> Tensor:
         if math.prod(self.shape) == 0:
             return self.y.new_zeros(self.shape)
-        with torch.no_grad():
-            independence.require_repeatable(self.y, self.fn(self.x))
+        independence.require_repeatable(self.y.detach(), self.fn(self.x).detach())
         try:
             probe = independence.Probe(self.pull_back, self.samples, self.outputs, self.y)
+            ways = (
+                [self.columns_at_once, self.columns_in_turn] if self.inputs < self.outputs else []
+            )
+            ways, reverse = [*ways, self.rows_at_once, self.rows_in_turn], True
         except NotImplementedError as refusal:  # No backward, but there may be a jvp.
             try:
                 probe = independence.Probe(self.push_forward, self.samples, self.inputs, self.x)
             except NotImplementedError:
                 raise refusal from None
-            jacobian = self.by_columns()
-            probe.verify(jacobian, self.batch)
-            return jacobian.reshape(self.shape)
-        if self.inputs < self.outputs:
+            ways, reverse = [self.columns_at_once, self.columns_in_turn], False
+        # A quick way may be missing, or silently wrong (a custom op's forward mode is zero), so
+        # the probe judges each. The last is the probe's own, and differs only by round-off.
+        for way in ways:
             try:
-                jacobian = self.by_columns()
-            except (
-                RuntimeError,
-                TypeError,
-            ):  # No forward mode. NotImplementedError is among these.
-                pass
-            else:
-                # Forward mode can be silently wrong (a custom op's is zero), so backward judges it.
-                if probe.verify(jacobian.mT, self.batch):
-                    return jacobian.reshape(self.shape)
-        jacobian = self.by_rows()
-        probe.verify(jacobian.mT, self.batch)
+                jacobian = way()
+            except (RuntimeError, TypeError):  # NotImplementedError is among these.
+                if way == ways[-1]:
+                    raise
+                continue
+            if probe.verify(jacobian.mT if reverse else jacobian, self.batch):
+                break
         return jacobian.reshape(self.shape).to(self.y.dtype)
 
-    def by_columns(self) -> Tensor:
+    def columns_at_once(self) -> Tensor:
+        def push_forward(tangent: Tensor) -> Tensor:
+            x, tangent = self.x.contiguous(), tangent.reshape(self.x.shape)
+            return torch.func.jvp(self.fn, (x,), (tangent,))[1].reshape(self.samples, self.outputs)
+
+        with torch.set_grad_enabled(self.create_graph):
+            return torch.vmap(push_forward, out_dims=2)(_basis(self.samples, self.inputs, self.x))
+
+    def columns_in_turn(self) -> Tensor:
         basis = _basis(self.samples, self.inputs, self.x)
         with torch.set_grad_enabled(self.create_graph):
-            try:
-                columns = torch.vmap(self.push_forward_batched)(basis)
-            except RuntimeError:  # A Function may have a jvp, and yet not suit torch.func.
-                columns = torch.stack([self.push_forward(tangent) for tangent in basis])
-        return columns.permute(1, 2, 0)
+            return torch.stack([self.push_forward(tangent) for tangent in basis], dim=2)
 
-    def by_rows(self) -> Tensor:
-        basis = _basis(self.samples, self.outputs, self.y)
+    def rows_at_once(self) -> Tensor:
         pull_back = partial(self.pull_back, create_graph=self.create_graph)
-        try:
-            rows = torch.vmap(pull_back)(basis)
-        except (RuntimeError, TypeError):  # A backward that leaves torch takes one at a time.
-            rows = torch.stack([pull_back(grad.contiguous()) for grad in basis])
-        return rows.permute(1, 0, 2)
+        return torch.vmap(pull_back, out_dims=1)(_basis(self.samples, self.outputs, self.y))
+
+    def rows_in_turn(self) -> Tensor:
+        basis = _basis(self.samples, self.outputs, self.y)
+        return torch.stack(
+            [self.pull_back(grad.contiguous(), self.create_graph) for grad in basis], 1
+        )
 
     def pull_back(self, grad: Tensor, create_graph: bool = False) -> Tensor:
         options = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
@@ -139,10 +144,6 @@ class _Chunk:
         if found is None:
             raise NotImplementedError("fn drops forward mode's tangent.")
         return found.reshape(self.samples, self.outputs)
-
-    def push_forward_batched(self, tangent: Tensor) -> Tensor:
-        found = torch.func.jvp(self.fn, (self.x.contiguous(),), (tangent.reshape(self.x.shape),))
-        return found[1].reshape(self.samples, self.outputs)
 
 
 def _basis(samples: int, size: int, like: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from extautograd.tools.checking.comparison import Comparison
 from extautograd.tools.checking.report import RIGHT, UNJUDGED, WRONG, Report, Row
 from extautograd.tools.checking.subject import Subject
 from extautograd.tools.graph import tensors_in
-from extautograd.tools.state import undisturbed
+from extautograd.tools.state import module_of, undisturbed
 
 # How torch's engine says that a backward returned the wrong number, shape or kind of gradients.
 _MALFORMED = ("invalid gradient", "incorrect number of gradients", "was not a Variable")
@@ -59,10 +59,16 @@ def _first_derivatives(subject: Subject) -> Row:
     resolved = all((each.best.slope.abs() > each.tolerance).any() for each in comparison.ladders)
     if (comparison.refuted or not resolved) and obstacles.quantised(subject, comparison):
         return Row(UNJUDGED, obstacles.QUANTISED)
+    if comparison.refuted and (obstacle := obstacles.only_for_symmetric(subject)):
+        return Row(UNJUDGED, obstacle)
     if comparison.refuted:
         return Row(WRONG, f"{causes.likely_cause(comparison)} {comparison.example()}")
     if comparison.doubted:
         return Row(UNJUDGED, obstacles.after_comparing(comparison))
+    module = module_of(subject.fn)
+    if module and any(parameter.requires_grad for parameter in module.parameters()):
+        untested = "For the inputs. To test parameters, pass them in by torch.func.functional_call."
+        return Row(RIGHT, f"{untested} {habits.leak(subject)}".strip())
     return Row(RIGHT, habits.leak(subject))
 
 
@@ -90,4 +96,5 @@ def _positions(fn: object, inputs: tuple[Any, ...], order: int) -> list[int]:
             "check needs real or complex tensors with elements, each as an argument of its own: "
             "check(fn, x, y), and not check(fn, (x, y))."
         )
-    return [i for i in floating if inputs[i].requires_grad] or floating
+    finite = [i for i in floating if not inputs[i].isinf().any()]  # The others are masks.
+    return [i for i in floating if inputs[i].requires_grad] or finite or floating

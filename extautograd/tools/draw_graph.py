@@ -74,7 +74,7 @@ def _names_by_id(names: Mapping[str, Any]) -> dict[int, str]:
 def _box(node: Any, known: Mapping[int, str]) -> tuple[str, str]:
     """A node's text and kind."""
     if (leaf := leaf_of(node)) is not None:
-        lines, kind = [f"{known.get(id(leaf), 'leaf')} {list(leaf.shape)}"], "leaf"
+        lines, kind = [f"{known.get(id(leaf), 'leaf')} {_shape(leaf)}"], "leaf"
     else:
         name = re.sub(r"^torch::autograd::(CppNode<)?|>$", "", node.name())
         kind = "custom" if is_custom(node) else "torch"
@@ -96,10 +96,14 @@ def _saved(node: Any) -> list[str]:
             continue
         for item in raw if isinstance(raw, tuple) else [raw]:
             if isinstance(data := getattr(item, "data", None), Tensor):
-                lines.append(f"saves {name} {list(data.shape)}")
+                lines.append(f"saves {name} {_shape(data)}")
             elif data is not None:
                 lines.append(f"saves {name} (packed by a hook)")
     return lines if len(lines) <= 4 else [*lines[:3], f"and {len(lines) - 3} more"]
+
+
+def _shape(tensor: Tensor) -> str:
+    return "(nested)" if tensor.is_nested else str(list(tensor.shape))
 
 
 def _layout(

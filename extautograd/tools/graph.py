@@ -4,14 +4,15 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import get_gradient_edge
+from torch.distributions import Distribution
 
 
 def nodes(tensors: Iterable[Tensor]) -> Iterator[Any]:
     """Each node behind `tensors` once, nearest first. A loop, so no depth overflows the stack."""
-    seen = dict.fromkeys(get_gradient_edge(t).node for t in tensors if t.requires_grad)
+    seen = dict.fromkeys(node for tensor in tensors for node in _own_node(tensor))
     queue = deque(seen)
     while queue:
         yield (node := queue.popleft())
@@ -19,6 +20,14 @@ def nodes(tensors: Iterable[Tensor]) -> Iterator[Any]:
             if parent not in seen:
                 seen[parent] = None
                 queue.append(parent)
+
+
+def _own_node(tensor: Tensor) -> list[Any]:
+    """The node that a gradient for `tensor` goes to, if there is one."""
+    if tensor.grad_fn is not None or not tensor.requires_grad:
+        return [tensor.grad_fn] if tensor.grad_fn else []
+    with torch.enable_grad():  # A leaf shows its node only once it is used.
+        return parents(tensor.clone().grad_fn)
 
 
 def parents(node: Any) -> list[Any]:
@@ -37,11 +46,13 @@ def is_custom(node: Any) -> bool:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors in `value`, at any depth of lists, tuples, dicts and dataclasses."""
+    """The tensors in `value`, however deep in containers, dataclasses and distributions."""
     if isinstance(value, Tensor):
         return [value]
     if hasattr(type(value), "__dataclass_fields__"):
         value = [getattr(value, name) for name in type(value).__dataclass_fields__]
+    if isinstance(value, Distribution):
+        value = vars(value)
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):

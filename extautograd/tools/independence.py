@@ -24,10 +24,9 @@ def require_repeatable(first: Tensor, second: Tensor) -> None:
 
 def require_sliceable(fn: Callable[[Tensor], Tensor], x: Tensor, size: int) -> None:
     """No test within a chunk can see what passes between chunks, so compare with a longer one."""
-    with torch.no_grad():
-        longer = fn(x[: size + 1])
-        require_repeatable(longer, fn(x[: size + 1]))
-        apart = torch.cat([fn(x[:size]), fn(x[1 : size + 1])[-1:]])
+    longer = fn(x[: size + 1]).detach()
+    require_repeatable(longer, fn(x[: size + 1]).detach())
+    apart = torch.cat([fn(x[:size]).detach(), fn(x[1 : size + 1])[-1:].detach()])
     if not same(longer, apart, loosely=True):  # Another batch size may take another kernel.
         raise RuntimeError(f"The samples interact: fn's output depends on the slice of x. {_CURE}")
 

@@ -23,9 +23,15 @@ def turn(answer: Callable[..., Tensor]) -> None:
     except RuntimeError as error:
         if "size" not in str(error):
             raise
-        raise Wrong("The shapes differ: here B is 2 x 3 x 4, and C is 2 x 4 x 3.") from error
+        raise Wrong(
+            "The shapes differ, since this test's images are not square. "
+            "Turn B first, and use the turned B in both places."
+        ) from error
     turned = b.rot90(1, (1, 2))
-    mistakes = {"Those are the stand-in's values. The loss must see C's.": turned}
+    mistakes = {
+        "Those are the stand-in's values. The loss must see C's.": turned,
+        "The values must be exactly C's. Look again at straight_through.": 0.001 * turned + c,
+    }
     expect("The output", result, c, mistakes)
     if not result.requires_grad:
         raise Wrong("The values are right, but there is no history. Leave the stand-in undetached.")

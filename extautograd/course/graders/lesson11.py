@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.autograd import Function
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from extautograd.course.exercises import Todo
 from extautograd.course.hints import Wrong, draw, expect, expect_derivatives
@@ -22,7 +23,17 @@ def erfcx(answer: type[Function]) -> None:
         if row.verdict == REFUSED and isinstance(row.error, Todo):
             raise row.error
         if row.verdict != RIGHT:
-            raise Wrong(f"{name}: {row.verdict}. {row.detail}")
+            unsaved = any(words in row.detail for words in ("unpack", "positional", "index"))
+            advice = " Did setup_context call save_for_forward?" if unsaved else ""
+            raise Wrong(f"{name}: {row.verdict}. {row.detail}{advice}")
+    try:
+        answer.apply(x.bfloat16())
+    except TypeError as error:
+        raise Wrong("It fails on bfloat16, as under autocast. Convert at the door.") from error
+    try:
+        checkpoint(answer.apply, x.requires_grad_(), use_reentrant=False).sum().backward()
+    except CheckpointError as error:
+        raise Wrong("It fails under checkpointing. Read ctx.saved_tensors once.") from error
 
 
 def row_vmap(answer: Callable[..., Any]) -> None:

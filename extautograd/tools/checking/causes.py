@@ -12,48 +12,15 @@ from extautograd.tools.find_breaks import find_breaks
 
 def likely_cause(comparison: Comparison) -> str:
     subject, grad = comparison.subject, comparison.weights[-1]
-    j = int(comparison.refuted[0].direction.abs().argmax())
-    ends = torch.tensor([size_of(x) for x in subject.inputs]).cumsum(0)
-    which = int((ends <= j).sum())
-    name, span = (
-        subject.names[which],
-        slice(int(ends[which]) - size_of(subject.inputs[which]), int(ends[which])),
-    )
-    run = subject.record()
+    which = _input_moved(subject, comparison.refuted[0].direction)
+    name, run = subject.names[which], subject.record()
     run.backward(grad)
     if not run.reached[which] and run.gave_none:
-        return (
-            f"{run.gave_none[0]} returned None where {name} needs a gradient, which counts as zero."
-        )
-    if subject.gradient(0 * grad)[span].nan_to_num().any():
+        return f"{run.gave_none[0]} returned None where {name} needs a gradient. That counts as 0."
+    if unflat(subject.gradient(0 * grad), subject.inputs)[which].nan_to_num().any():
         return "backward ignores the incoming gradient, at least in one term. Multiply by it."
-    # The random row along each of this input's directions, which every guess is held against.
-    ladders = [
-        each for each in comparison.ladders if each.direction[span].any() and each.best.clean[-1]
-    ]
-    if ladders and run.reached[which]:
-        directions = torch.stack([each.direction for each in ladders])
-        want, got, tolerance = (
-            torch.stack(column)
-            for column in zip(
-                *((e.best.slope[-1], e.claim[-1], e.tolerance[-1]) for e in ladders), strict=True
-            )
-        )
-
-        def fits(claim: Tensor) -> bool:
-            return bool(((claim - want).abs() <= tolerance).all())
-
-        if not fits(got):
-            if fits(-got):
-                return "The sign is wrong."
-            for cause, mended in _guesses(subject, grad, directions, which):
-                if fits(mended):
-                    return cause
-            factor = (got @ want / (want @ want)).item()
-            # One number is always some factor times another, so there the factor must be round.
-            telling = (want.abs() > tolerance).sum() > 1 or _is_round(factor)
-            if fits(got / factor) and telling and not _cut(subject):
-                return f"For {name} it is off by a constant factor: {factor:.4g} times the truth."
+    if run.reached[which] and (pattern := _pattern(comparison, which)):
+        return pattern
     if cut := _cut(subject):
         return cut
     if run.gave_none:
@@ -81,6 +48,43 @@ def not_finite(comparison: Comparison) -> str | None:
         f"{comparison.subject.input_name(j)}, which should be {expected}. Look for 0 / 0, 0 * inf, "
         "or a branch of torch.where that is not finite."
     )
+
+
+def _input_moved(subject: Subject, direction: Tensor) -> int:
+    """Which input a direction belongs to."""
+    parts = direction.split([size_of(x) for x in subject.inputs])
+    return next(i for i, part in enumerate(parts) if part.any())
+
+
+def _pattern(comparison: Comparison, which: int) -> str | None:
+    """A simple slip that explains an input's slopes, for the random incoming gradient."""
+    subject = comparison.subject
+    own = [each for each in comparison.ladders if _input_moved(subject, each.direction) == which]
+    ladders = [each for each in own if each.best.clean[-1]]
+    if not ladders:
+        return None
+    want = torch.stack([each.best.slope[-1] for each in ladders])
+    got = torch.stack([each.claim[-1] for each in ladders])
+    tolerance = torch.stack([each.tolerance[-1] for each in ladders])
+
+    def fits(claim: Tensor) -> bool:
+        return bool(((claim - want).abs() <= tolerance).all())
+
+    if fits(got):
+        return None
+    if fits(-got):
+        return "The sign is wrong."
+    directions = torch.stack([each.direction for each in ladders])
+    for cause, mended in _guesses(subject, comparison.weights[-1], directions, which):
+        if fits(mended):
+            return cause
+    factor = (got @ want / (want @ want)).item()
+    # One number is always some factor times another, so there the factor must be round.
+    telling = (want.abs() > tolerance).sum() > 1 or _is_round(factor)
+    if fits(got / factor) and telling and not _cut(subject):
+        name = subject.names[which]
+        return f"For {name} it is off by a constant factor: {factor:.4g} times the truth."
+    return None
 
 
 def _is_round(factor: float) -> bool:

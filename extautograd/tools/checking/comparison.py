@@ -99,7 +99,7 @@ class Comparison:
             else size.mean() / 10
         )
         if floor > 0:
-            rows[0] *= floor / size.clamp(min=floor)
+            rows[0] *= floor / size.where(size > floor, size.max())  # A zero holds only round-off.
         return rows
 
     def _directions(self) -> Iterator[Tensor]:

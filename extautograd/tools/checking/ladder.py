@@ -55,7 +55,10 @@ class Ladder:
         self.subject, self.weights, self.direction = subject, weights, direction
         self.claim, self.peers = claim, peers
         self.level = (weights * subject.y).norm(dim=1)
-        self.noise = subject.eps * (self.level + steep)
+        self.noise = subject.eps * (self.level + steep + subject.cancelled * weights.norm(dim=1))
+        self.dust = (
+            100 * subject.eps * steep.max()
+        )  # What other slopes' round-off leaves in a zero.
         # A backward has round-off too, and may use float32 where its inputs are float64.
         self.slack = max(1e-5, subject.eps ** (1 / 2))
         self.first = min(4 * subject.eps ** (1 / 3), WIDEST)
@@ -137,7 +140,10 @@ class Ladder:
         return estimate.error <= RESOLVED * estimate.slope.abs()
 
     def _tolerance(self, estimate: Estimate) -> Tensor:
-        return BARS * estimate.error + self.slack * (estimate.slope.abs() + self.peers / 10)
+        rounding = (
+            self.slack * (estimate.slope.abs() + self.peers / 10) + self.dust * estimate.still
+        )
+        return BARS * estimate.error + rounding
 
     def _confirms(self, estimate: Estimate) -> Tensor:
         near = (self.claim - estimate.slope).abs() <= self._tolerance(estimate)

@@ -26,6 +26,8 @@ def second_derivatives(subject: Subject) -> Row:
     names = [*subject.names, *["the incoming gradient"] * len(grads)]
     twice = Subject(backward, [*subject.inputs, *grads], range(len(names)), names)
     twice.output_names = [f"the gradient of {name}" for name in subject.names]
+    usual = subject.y.abs().max() / subject.x.abs().max().clamp(min=1)
+    twice.cancelled = max(usual.item(), twice.y.abs().max().item())
     comparison = Comparison(twice)
     if not comparison.gradients.isfinite().all():
         return Row(WRONG, "Differentiating backward gives NaN or infinity.")

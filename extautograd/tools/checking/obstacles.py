@@ -52,6 +52,27 @@ def quantised(subject: Subject, comparison: Comparison) -> bool:
     return bool(stairs.sum() > near.sum())
 
 
+def only_for_symmetric(subject: Subject) -> str | None:
+    """Cholesky and its kin read one triangle, and define their gradient for symmetric changes."""
+    inputs = subject.inputs
+    square = [x.ndim > 1 and x.shape[-1] == x.shape[-2] > 1 for x in inputs]
+    symmetric = [s and torch.allclose(x, x.mH, atol=0) for s, x in zip(square, inputs, strict=True)]
+    if not any(symmetric):
+        return None
+
+    def symmetrised(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        pairs = zip(symmetric, tensors, strict=True)
+        return subject.call(*((x + x.mH) / 2 if s else x for s, x in pairs))
+
+    if Comparison(Subject(symmetrised, inputs, range(len(inputs)))).doubted:
+        return None
+    return (
+        f"{subject.names[symmetric.index(True)]} is symmetric, and the gradient holds only for "
+        "changes that keep it so. If that is meant, check a function that first takes "
+        "(a + a.mH) / 2. If not, check on a general matrix."
+    )
+
+
 def after_comparing(comparison: Comparison) -> str:
     ladder = comparison.doubted[0]
     doubted, subject = ~ladder.confirmed, comparison.subject

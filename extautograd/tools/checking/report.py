@@ -70,7 +70,11 @@ class Report:
             cell("white-space:nowrap", title)
             + cell(f"font-weight:bold;color:{_COLOURS.get(row.verdict, 'inherit')}", row.verdict)
             # Jupyter typesets $...$ everywhere but in <code>.
-            + cell("", f'<code style="white-space:pre-wrap">{html.escape(row.detail)}</code>')
+            + cell(
+                "",
+                f'<code style="white-space:pre-wrap">{html.escape(row.detail)}</code>'
+                * bool(row.detail),
+            )
             for title, row in self._rows()
         ]
         return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"

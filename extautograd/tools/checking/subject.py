@@ -79,6 +79,7 @@ class Subject:
         self.x = flat(self.inputs)
         self.outputs = [y.detach().clone() for y in self.record().outputs]
         self.y = flat(self.outputs)
+        self.cancelled = 0.0  # The size of terms that may have cancelled within each output.
         count = len(self.outputs)
         self.output_names = [f"outputs[{i}]" for i in range(count)] if count != 1 else ["output"]
         self.eps = max(torch.finfo(t.dtype).eps for t in (*self.inputs, *self.outputs))
