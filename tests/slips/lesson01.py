@@ -1,0 +1,12 @@
+ANSWERS = {"01.mend": "pointer", "01.turn": "borrow_turned"}
+SLIPS = [
+    ("01.mend", {"p.norm()": "p.norm().item()"}, "cut by item"),
+    ("01.mend", {"torch.stack": "torch.tensor"}, "cut by tensor"),
+    ("01.mend", {" / length": ""}, "The output is"),
+    ("01.turn", {"rot90(B, 1,": "rot90(B, -1,"}, "wrong way"),
+    ("01.turn", {"torch.rot90(B, 1, (1, 2))": "B"}, "shapes differ"),
+    ("01.turn", {"torch.rot90(B, 1, (1, 2))": "B.mT"}, "mirrored"),
+    ("01.turn", {".detach()": ""}, "appearances cancel"),
+    ("01.turn", {" + (C - stand_in).detach()": ""}, "must see C"),
+    ("01.turn", {"stand_in + (C - stand_in).detach()": "0.001 * stand_in + C"}, "exactly C's"),
+]

@@ -1,0 +1,13 @@
+ANSWERS = {"03.features": "FEATURES_BACKWARD", "03.running_sum": "running_sum_vjp"}
+SLIPS = [
+    ("03.features", {"grad_features[j][i]": "grad_features[i][j]"}, "index it [j][i]"),
+    ("03.features", {"[i] = ": "[i] += "}, "not +="),
+    ("03.features", {"grad_out[i][0] * ": ""}, "ignores the incoming gradient"),
+    ("03.features", {"grad_out[i][0]": "grad_out[i][j]"}, "m x 1"),
+    ("03.features", {"j < n": "j <= n"}, "writes outside"),
+    ("03.features", {"params[i][j];": "params[i][j]"}, "error: expected"),
+    ("03.running_sum", {"[:, ::-1]": "[::-1]", "axis=1": "axis=0"}, "down the columns"),
+    ("03.running_sum", {"[:, ::-1]": ""}, "wrong way"),
+    ("03.running_sum", {"axis=1)[:, ::-1]": "axis=1)"}, "Flip them back"),
+    ("03.running_sum", {"axis=1)[:, ::-1]": ")"}, "has shape (15,)"),
+]

@@ -1,0 +1,23 @@
+ANSWERS = {"05.complex_step": "complex_step", "05.one_sided": "one_sided"}
+SLIPS = [
+    ("05.complex_step", {".imag": ""}, "take .imag"),
+    ("05.complex_step", {".imag": ".real"}, "real part"),
+    ("05.complex_step", {" / h": ""}, "Divide it by h"),
+    ("05.complex_step", {"f(x + 1j * h).imag": "(f(x + h) - f(x))"}, "rounded away"),
+    (
+        "05.one_sided",
+        {"(4 * f(x + h) - f(x + 2 * h) - 3 * f(x)) / (2 * h)": "(f(x + h) - f(x)) / h"},
+        "shrinks only as h",
+    ),
+    (
+        "05.one_sided",
+        {"(4 * f(x + h) - f(x + 2 * h) - 3 * f(x)) / (2 * h)": "(f(x + 2 * h) - f(x)) / (2 * h)"},
+        "slope at x + h",
+    ),
+    (
+        "05.one_sided",
+        {"(4 * f(x + h) - f(x + 2 * h) - 3 * f(x)) / (2 * h)": "(f(x + h) - f(x - h)) / (2 * h)"},
+        "called below x",
+    ),
+    ("05.one_sided", {"/ (2 * h)": "/ step"}, "raised NameError"),
+]
