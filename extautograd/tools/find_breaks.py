@@ -35,6 +35,7 @@ def find_breaks(fn: Callable[..., Any], *args: Any) -> Breaks:
     If `fn` is a module, `.unreached` names the parameters that its output does not depend on.
     Otherwise, if no argument requires a gradient, all floating ones are followed.
 
+    >>> import torch
     >>> (found,) = find_breaks(lambda x: x.sum() * x[0].item(), torch.ones(2, requires_grad=True))
     >>> found.operation
     'item'
