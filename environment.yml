@@ -16,20 +16,24 @@ dependencies:
   - scipy>=1.13
   - filelock>=3.13
   - platformdirs>=4.0
+  - tqdm>=4.66
   # The course
   - jupyterlab>=4.2
+  - loky>=3.4
   - matplotlib-base>=3.9
   - nbval>=0.11
   - pillow>=10.3
   - pytest>=8.2
   # Development
   - clang-format>=18
+  - distributed>=2024.8
   - hatchling>=1.25
   - hypothesis>=6.100
   - mpmath>=1.3
   - mypy>=1.11
   - nbclient>=0.10
   - nbformat>=5.10
+  - pytest-xdist>=3.6
   - pyyaml>=6.0
   - ruff>=0.12
   - pip:

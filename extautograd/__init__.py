@@ -5,9 +5,13 @@ cause and the way out. The names in `__all__` and in `cpp` are public; the rest 
 """
 
 from extautograd import cpp
+from extautograd.blackbox.diagnose import diagnose
+from extautograd.blackbox.smoothed import smoothed
+from extautograd.blackbox.surrogate import surrogate
 from extautograd.compiled.c import compile_c
 from extautograd.compiled.pointers import row_pointers
 from extautograd.functions.eig import Eig, Eigh, eig, eigh
+from extautograd.functions.estimating import EstimateWarning
 from extautograd.functions.external import external
 from extautograd.functions.finite_difference import FiniteDifference, finite_difference
 from extautograd.functions.mul_constant import MulConstant, mul_constant
@@ -20,6 +24,7 @@ from extautograd.tools.find_breaks import find_breaks
 __all__ = [
     "Eig",
     "Eigh",
+    "EstimateWarning",
     "FiniteDifference",
     "MulConstant",
     "Polynomial",
@@ -27,6 +32,7 @@ __all__ = [
     "check",
     "compile_c",
     "cpp",
+    "diagnose",
     "draw_graph",
     "eig",
     "eigh",
@@ -36,4 +42,6 @@ __all__ = [
     "mul_constant",
     "polynomial",
     "row_pointers",
+    "smoothed",
+    "surrogate",
 ]

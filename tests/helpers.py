@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from hypothesis import strategies as st
 
@@ -28,6 +29,21 @@ def close(got, want, tolerance=1e-12):
     got = torch.as_tensor(got).detach()
     want = torch.as_tensor(want, dtype=None if torch.is_tensor(want) else got.dtype).detach()
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
+
+
+def recording(fn):
+    """`fn`, keeping the arguments of each call in `.calls`."""
+
+    def recorded(*args):
+        recorded.calls.append([np.copy(arg) for arg in args])
+        return fn(*args)
+
+    recorded.calls = []
+    return recorded
+
+
+def eight_bits(y):
+    return np.round(255 * y) / 255
 
 
 def torch_polynomial(params, points):

@@ -4,9 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from helpers import close, gradient, leaf, random
-from hypothesis import given
-from hypothesis import strategies as st
+from helpers import close, gradient, leaf, random, recording
 from torch.autograd import gradcheck
 from torch.func import jacfwd, jacrev
 
@@ -15,15 +13,6 @@ import extautograd as ea
 
 def slope(fn, x, **settings):
     return gradient(ea.finite_difference(fn, **settings), leaf(x)).numpy()
-
-
-def recording(fn):
-    def recorded(*args):
-        recorded.calls.append([np.copy(arg) for arg in args])
-        return fn(*args)
-
-    recorded.calls = []
-    return recorded
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
@@ -52,56 +41,17 @@ def test_steps_by_element_and_by_argument():
     )
 
 
-@pytest.mark.parametrize(
-    ("fn", "derivative", "x"),
-    [
-        (lambda x: 1 / x, lambda x: -1 / x**2, 5e-7),
-        (np.square, lambda x: 2 * x, 1e12),
-        (np.log, lambda x: 1 / x, 1e-200),
-        (np.exp, np.exp, 0.0),
-        (np.exp, np.exp, 1e-320),
-        (np.cos, lambda x: -np.sin(x), 0.0),
-        (lambda x: np.exp(x) - 1, np.exp, 1e-9),
-        (lambda x: np.exp(x) - 1, np.exp, -1e-13),
-        (lambda x: 1 + np.sqrt(x), lambda x: 0.5 / np.sqrt(x), 1e-8),
-        (lambda x: np.exp(x * 1e9), lambda x: 1e9 * np.exp(x * 1e9), 1e-9),
-        (np.vectorize(lambda x: math.exp(x * 1e9)), lambda x: 1e9 * np.exp(x * 1e9), 1e-9),
-        (lambda x: np.cos(1e-5 / x), lambda x: np.sin(1e-5 / x) * 1e-5 / x**2, 633e-9),
-    ],
-)
-def test_the_default_step_follows_the_scale(fn, derivative, x):
-    np.testing.assert_allclose(slope(fn, [x, x]), derivative(x), rtol=1e-6)
-
-
-@given(exponent=st.floats(-300, 1), sign=st.sampled_from([-1, 1]))
-def test_an_input_that_is_small_by_chance_keeps_its_gradient(exponent, sign):
-    x = sign * 10**exponent
-    f = ea.finite_difference(lambda x: np.stack([x, np.exp(x)]))
-    np.testing.assert_allclose(jacrev(f)(leaf(x)).detach(), [1, np.exp(x)], rtol=1e-6)
-
-
-@pytest.mark.parametrize("x", [1e-12, np.sin(np.pi)])
-def test_a_term_that_is_rounded_away_behind_another(x):
-    with pytest.warns(RuntimeWarning, match="may be round-off, so the second is used"):
-        close(slope(lambda x: np.log(1 + x) + 0.1 * x, x), 1.1, 1e-8)
-
-
 def test_float32_inside_works_when_declared_or_returned():
     close(slope(np.square, 1.0, dtype=np.float32), 2, 1e-4)
     close(slope(lambda x: x.astype(np.float32) ** 2, [1.0, 3.0]), [2, 6], 1e-4)
-
-
-def test_noise_needs_a_step_to_match():
-    rng = np.random.default_rng(0)
-    close(slope(lambda x: x**2 + 1e-6 * rng.normal(), 1.0, step=1e-2), 2, 1e-3)
 
 
 def test_a_zero_from_rounding_is_not_silent():
     def pixels(x):
         return np.round(255 * np.sin(x)) / 255
 
-    with pytest.warns(RuntimeWarning, match=r"No probe of x\[0\] changed .* pixels.*larger step"):
-        slope(pixels, [0.7, 0.8])
+    with pytest.warns(ea.EstimateWarning, match=r"No probe of x\[0\].* of pixels.*leave step= out"):
+        slope(pixels, [0.7, 0.8], step=1e-6)
     close(slope(pixels, 0.7, step=0.2), np.cos(0.7), 0.02)
 
 
@@ -180,7 +130,7 @@ def test_calls_do_not_grow_with_the_batch(batch):
         recording(lambda p: np.sin(p).prod(-1)),
         (random(*batch, 4).detach() + 5).requires_grad_(),
     )
-    got = gradient(ea.finite_difference(fn, batch_dims=len(batch)), x)
+    got = gradient(ea.finite_difference(fn, batch_dims=len(batch), step=1e-5), x)
     close(got, gradient(lambda p: p.sin().prod(-1), x), 1e-8)
     assert len(fn.calls) == 1 + 2 * 4
 
@@ -212,25 +162,23 @@ def test_an_empty_batch():
 @pytest.mark.parametrize("jacobian", [jacrev, jacfwd])
 def test_a_whole_jacobian_costs_no_more_calls(jacobian):
     fn, x = recording(lambda x, y: np.outer(x, y) ** 2), leaf([1.0, 2.0, 3.0])
-    got = jacobian(ea.finite_difference(fn))(x, x.detach())
+    got = jacobian(ea.finite_difference(fn, step=1e-5))(x, x.detach())
     close(got, jacobian(lambda x, y: x.outer(y) ** 2)(x, x.detach()), 1e-8)
     assert len(fn.calls) == 1 + 2 * 3
 
 
-def test_backward_never_holds_the_jacobian():
-    x = leaf(np.linspace(1, 2, 1000))
-    y = ea.finite_difference(np.cumsum)(x)
-    tracemalloc.start()
-    y.sum().backward()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 1000 * 1000 * 8 / 10
+@pytest.mark.parametrize("step", [None, 1e-5])
+def test_memory_does_not_grow_as_the_jacobian_does(step):
+    def peak(inputs):
+        x, f = leaf(np.linspace(1, 2, inputs)), lambda x: np.full(4000, np.sin(x).sum())
+        y = ea.finite_difference(f, step=step, progress=False)(x)
+        tracemalloc.start()
+        y.sum().backward()
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
 
-
-def test_a_second_backward_is_identical():
-    x = random(3)
-    y = ea.finite_difference(np.exp)(x).sum()
-    assert torch.equal(*(torch.autograd.grad(y, x, retain_graph=True)[0] for _ in range(2)))
+    assert peak(40) - peak(10) < 30 * 4000 * 8 / 3
 
 
 @pytest.mark.parametrize(

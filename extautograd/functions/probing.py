@@ -1,32 +1,49 @@
 """A function that is probed: its bounds and its samples, at the arguments of one call."""
 
+import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from extautograd.boundary import (
     FLOAT64,
     as_numbers,
     is_variable,
-    roundoff,
     to_argument,
     to_array,
-    widened,
+    working_dtype,
 )
+from extautograd.functions.running import Result, Task, run_all
 from extautograd.functions.wrapping import (
     ArrayFunction,
     name_of,
     name_of_argument,
-    output_arrays,
     refuse_hidden_tensors,
     require_callable,
 )
+
+
+class Settings(TypedDict, total=False):
+    """The keywords of every wrapper that probes. `BlackBox` has their defaults."""
+
+    bounds: Any
+    batch_dims: int
+    vectorized: bool
+    dtype: DTypeLike
+    executor: Executor | None
+    in_flight: int
+    max_calls: int
+    progress: bool
+    seed: int | None
 
 
 @dataclass(frozen=True)
@@ -34,17 +51,39 @@ class BlackBox:
     """`fn`, and what its user has said about calling it."""
 
     fn: ArrayFunction
-    dtype: np.dtype = FLOAT64
     bounds: Any = None
     batch_dims: int = 0
     vectorized: bool = True
+    dtype: np.dtype = FLOAT64
+    executor: Executor | None = None
+    in_flight: int = 64
+    max_calls: int = 100_000
+    progress: bool = True
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         require_callable(self.fn, "fn")
-        if not isinstance(self.batch_dims, Integral) or self.batch_dims < 0:
-            raise ValueError(f"batch_dims must be a count of axes, not {self.batch_dims!r}.")
+        require_count(self.batch_dims, "batch_dims", "axes", least=0)
+        require_count(self.in_flight, "in_flight", "calls")
+        require_count(self.max_calls, "max_calls", "calls")
+        if self.seed is not None and not (isinstance(self.seed, Integral) and self.seed >= 0):
+            raise ValueError(f"seed must be an integer from 0 up, or None, not {self.seed!r}.")
+        if self.executor is not None and not isinstance(self.executor, Executor):
+            raise TypeError(
+                f"executor must be a concurrent.futures.Executor, not {self.executor!r}. "
+                "For a Dask client, pass client.get_executor()."
+            )
         for bounds in each_setting(self.bounds):
             _limits(bounds)
+
+    @classmethod
+    def of(cls, fn: ArrayFunction, settings: Mapping[str, Any]) -> "BlackBox":
+        if unknown := settings.keys() - Settings.__annotations__.keys():
+            raise TypeError(
+                f"There is no keyword {min(unknown)}= here. The shared ones are "
+                f"{', '.join(Settings.__annotations__)}."
+            )
+        return cls(fn, **{**settings, "dtype": working_dtype(settings.get("dtype", FLOAT64))})
 
 
 class Call:
@@ -54,10 +93,11 @@ class Call:
         refuse_hidden_tensors(args)
         self.box, self.args, self.name = box, args, name_of(box.fn)
         self.batch = self._batch_shape()
+        self.samples = math.prod(self.batch)
+        self.each = bool(self.batch) and not box.vectorized  # Whether a call takes one sample.
         # Real tensors stay real until the call itself, so that probes never leave the real line.
         real = np.finfo(box.dtype).dtype
         self.arrays = {i: to_array(a, real) for i, a in enumerate(args) if isinstance(a, Tensor)}
-        self.eps = roundoff([np.empty(0, real)])  # Until fn shows worse.
         self.bounds = {i: self._confine(i, b) for i, b in self.by_position(box.bounds, "bounds")}
 
     def by_position(self, setting: Any, name: str) -> list[tuple[int, Any]]:
@@ -72,6 +112,12 @@ class Call:
                     "positional argument(s). The keys are their positions, from 0."
                 )
         return [(i, setting.get(i)) for i in variables]
+
+    def lengths(self, setting: Any, name: str) -> dict[int, np.ndarray]:
+        """A given step or width for every element of each floating argument. NaN for None."""
+        given = {i: lengths(own, name) for i, own in self.by_position(setting, name)}
+        unset = np.array(np.nan)
+        return {i: self.spread(unset if a is None else a, i, name) for i, a in given.items()}
 
     def spread(self, setting: np.ndarray, position: int, name: str) -> np.ndarray:
         """`setting` for every element of an argument."""
@@ -88,45 +134,53 @@ class Call:
         """What a message calls an argument, or one of its elements."""
         return f"{name_of_argument(self.box.fn, position)}{[int(i) for i in index] or ''}"
 
-    def evaluate(self, changed: Mapping[int, np.ndarray] | None = None) -> Any:
-        """`fn`'s output, an array or a tuple of them, with some arguments changed."""
-        arrays = {**self.arrays, **(changed or {})}
-        if self.box.vectorized or not self.batch:
-            outputs, several = self._call(arrays, ())
-        else:
-            outputs, several = self._call_each(arrays)
-        for i, output in enumerate(outputs):
+    def tasks(
+        self, changed: Mapping[int, np.ndarray], samples: Iterable[int], *, is_probe: bool
+    ) -> Iterator[Task]:
+        """The calls that evaluate these samples, with some arguments changed."""
+        arrays = {**self.arrays, **changed}
+        for sample in samples if self.each else [0]:
+            index = np.unravel_index(sample, self.batch) if self.each else ()
+            args = [None if i in arrays else to_argument(arg) for i, arg in enumerate(self.args)]
+            for i, array in arrays.items():
+                wide = np.promote_types(array.dtype, self.box.dtype)
+                args[i] = np.array(array[index], wide if i in self.bounds else None, order="C")
+            yield Task(self.box.fn, args, is_probe)
+
+    def evaluate(self) -> Result:
+        """`fn` at the arguments themselves. Its exceptions come through."""
+        tasks = self.tasks({}, range(self.samples), is_probe=False)
+        executor = self.box.executor if self.each else None
+        results = []
+        with closing(run_all(tasks, executor, self.box.in_flight)) as outcomes:
+            for outcome in outcomes:
+                if isinstance(outcome, Exception):
+                    raise outcome
+                results.append(outcome)
+        result = self._stacked(results) if self.each else results[0]
+        for i, output in enumerate(result.outputs):
             if output.shape[: len(self.batch)] != self.batch:
                 raise ValueError(
                     f"batch_dims={len(self.batch)} says that every output starts with the axes "
                     f"{self.batch}, but output {i} of {self.name} has shape {output.shape}. Return "
                     "one result a sample, or pass vectorized=False if fn takes a single sample."
                 )
-        return tuple(outputs) if several else outputs[0]
+        return result
 
-    def _call(self, arrays: Mapping[int, np.ndarray], sample: tuple[int, ...]) -> tuple[list, bool]:
-        args = [to_argument(arg) if i not in arrays else None for i, arg in enumerate(self.args)]
-        for i, array in arrays.items():
-            dtype = (
-                np.promote_types(array.dtype, self.box.dtype) if is_variable(self.args[i]) else None
-            )
-            args[i] = np.array(array[sample], dtype=dtype, order="C")
-        result = self.box.fn(*args)
-        outputs = output_arrays(result, self.box.fn)
-        self.eps = max(self.eps, roundoff(outputs))
-        # Copied at once: fn may fill the same buffer on its next call.
-        return [widened(output) for output in outputs], isinstance(result, tuple)
+    def digest(self) -> bytes:
+        """What tells these tensors' values from those of another sample under vmap."""
+        return hashlib.blake2b(b"".join(a.tobytes() for a in self.arrays.values())).digest()
 
-    def _call_each(self, arrays: Mapping[int, np.ndarray]) -> tuple[list, bool]:
-        results = [self._call(arrays, sample) for sample in np.ndindex(self.batch)]
-        shapes = {tuple(output.shape for output in outputs) for outputs, _ in results}
+    def _stacked(self, results: Sequence[Result]) -> Result:
+        shapes = {tuple(output.shape for output in result.outputs) for result in results}
         if len(shapes) != 1:
             raise ValueError(
                 f"With vectorized=False, {self.name} must be called on at least one sample, and "
                 f"return the same shapes for each. It returned {sorted(shapes)}."
             )
-        columns = zip(*(outputs for outputs, _ in results), strict=True)
-        return [np.reshape(c, self.batch + c[0].shape) for c in columns], results[0][1]
+        columns = zip(*(result.outputs for result in results), strict=True)
+        outputs = [np.reshape(column, self.batch + column[0].shape) for column in columns]
+        return Result(outputs, results[0].several, max(result.eps for result in results))
 
     def _batch_shape(self) -> tuple[int, ...]:
         k = self.box.batch_dims
@@ -166,6 +220,21 @@ class Call:
 def each_setting(setting: Any) -> list[Any]:
     """The values of a setting that may be a dict by position."""
     return list(setting.values()) if isinstance(setting, Mapping) else [setting]
+
+
+def require_count(value: Any, name: str, of: str, *, least: int = 1) -> None:
+    if not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{name} must be a count of {of}, from {least} up, not {value!r}.")
+
+
+def lengths(value: Any, name: str) -> np.ndarray | None:
+    """A step or a width that a user gave."""
+    if value is None:
+        return None
+    array = real_setting(value, name)
+    if not np.all((array > 0) & np.isfinite(array)):
+        raise ValueError(f"{name} must be positive and finite, or None to choose one: {value!r}.")
+    return array
 
 
 def real_setting(value: Any, name: str) -> np.ndarray:

@@ -1,20 +1,189 @@
-"""A probed call as real tables, one row a sample, which is the form that the differences need.
+"""A probed call as real tables, one row a sample, which is the form that the numerics need.
 
 A complex number takes two columns. torch's gradient for one is `dL/dRe + i dL/dIm`, so the
 transposed Jacobian of the tables is the whole of the complex rule.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from extautograd.boundary import Layout
-from extautograd.functions.probing import Call, real_setting
-from extautograd.functions.wrapping import as_tuple
-from extautograd.numerics.differences import Differences
+from extautograd.boundary import Layout, roundoff, widened
+from extautograd.functions.probing import Call
+from extautograd.functions.running import Progress, Result, run_all
+from extautograd.numerics.fits import Answer, Failed, Job, Line, Request
+
+
+class Tables:
+    """`y (samples, m)` as a function of `x (samples, n)`: the arguments at `positions`."""
+
+    def __init__(self, call: Call, positions: Sequence[int], centre: Result) -> None:
+        self.call, self.positions, self.name = call, list(positions), call.name
+        self.outputs, self._k = centre.outputs, len(call.batch)
+        self.y = np.hstack([_rows(y, call.samples, self._k) for y in self.outputs])
+        self.ends = np.cumsum([width(Layout.of(call.args[i]), self._k) for i in positions])
+        self.x = np.hstack([to_table(call.arrays[i], call.args[i], self._k) for i in positions])
+        self.size = self.per_column({i: np.abs(call.arrays[i]) for i in positions})
+        self.low, self.high = (
+            self.per_column({i: call.bounds[i][side] for i in positions}) for side in (0, 1)
+        )
+        self.form = tuple(positions), tuple(self.ends), self.y.shape[1]  # Of all but the batch.
+        self.eps = max(centre.eps, roundoff([self.x]))
+        self.progress = Progress(f"probing {self.name}", call.box.progress)
+        self.cost = call.samples if call.each else 1  # The calls that one probe takes.
+        if not np.isfinite(self.x).all():
+            raise ValueError(
+                f"{self.element(*np.argwhere(~np.isfinite(self.x))[0])} is not finite, so no "
+                "difference can be taken there. Look for the cause in the code that computed it."
+            )
+        if not np.isfinite(self.y).all():
+            raise ValueError(
+                f"{self.name} is not finite at the input itself, so it has no derivative there. "
+                "Keep the input within its domain."
+            )
+
+    def per_column(self, settings: Mapping[int, np.ndarray]) -> np.ndarray:
+        """A setting of each element, as a table like `x`."""
+        call = self.call
+        rows = [(_rows(settings[i], call.samples, self._k), call.args[i]) for i in self.positions]
+        return np.hstack([np.repeat(table, 1 + like.is_complex(), 1) for table, like in rows])
+
+    def arguments(self, table: np.ndarray) -> dict[int, np.ndarray]:
+        """A table like `x`, with any leading axes, as an array for each position."""
+        parts = zip(self.positions, [0, *self.ends], self.ends, strict=False)
+        return {i: from_table(table[..., a:b], self.call.args[i]) for i, a, b in parts}
+
+    def line(self, j: int) -> Line:
+        x, size, low, high = (table[:, j] for table in (self.x, self.size, self.low, self.high))
+        return Line(j, x, size, low, high, self.y, self.eps)
+
+    def element(self, sample: int, j: int) -> str:
+        """What a message calls `x[sample, j]`."""
+        part = int(np.searchsorted(self.ends, j, "right"))
+        start, like = [0, *self.ends][part], self.call.args[self.positions[part]]
+        flat = (sample * (self.ends[part] - start) + j - start) // (1 + like.is_complex())
+        label = self.call.label(self.positions[part], np.unravel_index(flat, like.shape))
+        return label + ((".real", ".imag")[(j - start) % 2] if like.is_complex() else "")
+
+    def context(self) -> np.ndarray:
+        """The tensors that are not probed, as a table."""
+        others = [widened(a) for i, a in self.call.arrays.items() if i not in self.positions]
+        table = np.hstack([self.x[:, :0], *(_rows(a, len(self.x), self._k) for a in others)])
+        return np.nan_to_num(table, posinf=0, neginf=0)
+
+    def require_room(self, step: np.ndarray, columns: Sequence[int] | slice = slice(None)) -> None:
+        """Refuse a step that cannot move `x`. NaN stands for any that the bounds allow."""
+        x, stuck = self.x, np.zeros(self.x.shape, bool)
+        with np.errstate(over="ignore"):
+            step = np.fmin(step, (self.high - self.low) / 4).astype(x.dtype)
+        stuck[:, columns] = ((x + step == x) | (x - step == x))[:, columns]
+        if stuck.any():
+            at = tuple(np.argwhere(stuck)[0])
+            raise ValueError(
+                f"{self.element(*at)} = {x[at]:.6g} cannot be moved: the step is lost in {x.dtype} "
+                "rounding, or its bounds leave no room. Pass a larger step or width, or widen the "
+                "bounds."
+            )
+
+    def afford(self, calls: int, advice: str) -> None:
+        """Refuse, before it starts, work that would take more than `max_calls`."""
+        if calls > (most := self.call.box.max_calls):
+            raise ValueError(
+                f"This derivative of {self.name} may take {calls:,} calls, and max_calls is "
+                f"{most:,}. {advice} Or raise max_calls."
+            )
+        self.progress.expected = calls
+
+    def run(self, jobs: Iterable[Job]) -> Iterator[Any]:
+        """The result of each job, in order. With an executor, several ask for probes at once."""
+        box, jobs = self.call.box, iter(jobs)
+        at_once = 1 if box.executor is None else max(1, box.in_flight // self.cost)
+        while group := list(islice(jobs, at_once)):
+            answers: dict[int, Any] = dict.fromkeys(range(len(group)))
+            results = {}
+            while answers:
+                requests = {}
+                for i, answer in answers.items():
+                    try:
+                        with np.errstate(all="ignore"):  # 0 / 0 and inf are met, and masked.
+                            requests[i] = group[i].send(answer)
+                    except StopIteration as stop:
+                        results[i] = stop.value
+                    except Failed as failure:
+                        raise self._explained(failure) from None
+                answers = dict(zip(requests, self.ask(list(requests.values())), strict=True))
+            yield from (results[i] for i in range(len(group)))
+
+    def ask(self, requests: Sequence[Request]) -> list[Answer]:
+        """Make the probes."""
+        answers = [Answer(np.repeat(self.y[None], len(r.points), 0), {}) for r in requests]
+        targets: list[tuple[Answer, int, np.ndarray]] = []
+
+        def tasks() -> Iterator[Any]:
+            for request, answer in zip(requests, answers, strict=True):
+                rows = np.flatnonzero(request.active)
+                for i, points in enumerate(request.points if len(rows) else []):
+                    x = self.x.copy()
+                    x[:, request.column] = points
+                    groups = rows[:, None] if self.call.each else [rows]
+                    targets.extend((answer, i, group) for group in groups)
+                    yield from self.call.tasks(self.arguments(x), rows, is_probe=True)
+
+        box = self.call.box
+        with closing(run_all(tasks(), box.executor, box.in_flight)) as outcomes:
+            for number, outcome in enumerate(outcomes):
+                self.progress.tick()
+                (answer, i, rows), values = targets[number], self._values(outcome)
+                if isinstance(values, Exception):
+                    answer.values[i, rows] = np.nan
+                    answer.errors.update({(i, int(row)): values for row in rows})
+                else:
+                    answer.values[i, rows] = values if self.call.each else values[rows]
+        return answers
+
+    def _values(self, outcome: Result | Exception) -> np.ndarray | Exception:
+        if isinstance(outcome, Exception):
+            return outcome
+        skip, rows = (self._k, 1) if self.call.each else (0, len(self.y))
+        got, expected = [y.shape for y in outcome.outputs], [y.shape[skip:] for y in self.outputs]
+        if got != expected:
+            return ValueError(
+                f"{self.name} returned shapes {got} at a probe and {expected} at the input, so "
+                "they cannot be subtracted. Return the same shapes everywhere."
+            )
+        pairs = list(zip(outcome.outputs, self.outputs, strict=True))
+        if any(np.iscomplexobj(new) > np.iscomplexobj(old) for new, old in pairs):
+            return ValueError(
+                f"{self.name} returned complex numbers at a probe and real ones at the input. "
+                "Return complex numbers everywhere, or keep the probes in the real domain."
+            )
+        arrays = (new.astype(old.dtype, copy=False) for new, old in pairs)
+        return np.concatenate([_rows(y, rows, self._k - skip) for y in arrays], axis=1)
+
+    def _explained(self, failure: Failed) -> Exception:
+        """The error for a probe that failed: `fn`'s own if it raised, with the place."""
+        if isinstance(failure.column, slice):
+            place = "a probe that moved every element a little. If some cannot go there, pass "
+            place += "bounds=(low, high)."
+        else:
+            element = self.element(failure.sample, failure.column)
+            x = self.x[failure.sample, failure.column]
+            advice = f"If {element} cannot go there, pass bounds=(low, high)."
+            if failure.point < 0 <= x:
+                advice = f"If {element} cannot be negative, pass bounds=(0, inf)."
+            place = f"{element} = {failure.point:.9g}, a probe beside {x:.9g}. {advice}"
+        if failure.error is None:
+            what = "NaN" if np.isnan(failure.value) else "infinity"
+            return ValueError(f"{self.name} returned {what} at {place}")
+        together = len(self.x) > 1 and not self.call.each
+        others = "a probe of several samples at once, the first being " if together else ""
+        failure.error.add_note(f"This happened at {others}{place}")
+        return failure.error
 
 
 def to_table(array: np.ndarray, like: Layout | Tensor, batch_dims: int) -> np.ndarray:
@@ -38,55 +207,6 @@ def width(like: Layout, batch_dims: int) -> int:
     return math.prod(like.shape[batch_dims:]) * (1 + like.dtype.is_complex)
 
 
-def checked_step(step: Any) -> np.ndarray | None:
-    if step is None:
-        return None
-    array = real_setting(step, "step")
-    if not np.all((array > 0) & np.isfinite(array)):
-        raise ValueError(f"step must be positive and finite, or None to choose one, not {step!r}.")
-    return array
-
-
-def steps_of(call: Call, step: Any) -> dict[int, np.ndarray | None]:
-    """The given step of every element of each floating argument, or None where none was given."""
-    steps = {i: checked_step(own) for i, own in call.by_position(step, "step")}
-    return {i: None if own is None else call.spread(own, i, "step") for i, own in steps.items()}
-
-
-def differences(call: Call, position: int, step: Any, outputs: Sequence[Layout]) -> Differences:
-    """The finite differences of all the outputs along one argument."""
-    x, like, k = call.arrays[position], call.args[position], len(call.batch)
-    parts = 1 + like.is_complex()
-    table = to_table(x, like, k)
-
-    def per_column(setting: np.ndarray) -> np.ndarray:
-        return np.repeat(setting.reshape(len(table), table.shape[1] // parts), parts, axis=1)
-
-    def element(sample: int, j: int) -> str:
-        index = np.unravel_index((sample * table.shape[1] + j) // parts, x.shape)
-        return call.label(position, index) + ((".real", ".imag")[j % 2] if parts == 2 else "")
-
-    def f(probe: np.ndarray) -> np.ndarray:
-        arrays = as_tuple(call.evaluate({position: from_table(probe, like)}))
-        _require_same_form(call.name, arrays, outputs)
-        return np.hstack([to_table(a, out, k) for a, out in zip(arrays, outputs, strict=True)])
-
-    given = steps_of(call, step)[position]
-    low, high = (per_column(limit) for limit in call.bounds[position])
-    steps = None if given is None else per_column(given)
-    size = per_column(np.abs(x))
-    return Differences(f, table, size, steps, low, high, lambda: call.eps, call.name, element)
-
-
-def _require_same_form(name: str, arrays: Sequence[np.ndarray], outputs: Sequence[Layout]) -> None:
-    got, expected = [a.shape for a in arrays], [output.shape for output in outputs]
-    if got != expected:
-        raise ValueError(
-            f"{name} returned shapes {got} at a probe and {expected} at the input, so they cannot "
-            "be subtracted. Return the same shapes everywhere."
-        )
-    if any(np.iscomplexobj(a) > o.dtype.is_complex for a, o in zip(arrays, outputs, strict=True)):
-        raise ValueError(
-            f"{name} returned complex numbers at a probe and real ones at the input. "
-            "Return complex numbers everywhere, or keep the probes in the real domain."
-        )
+def _rows(array: np.ndarray, samples: int, batch_dims: int) -> np.ndarray:
+    table = array.reshape(samples, math.prod(array.shape[batch_dims:]))
+    return np.ascontiguousarray(table).view(array.real.dtype)

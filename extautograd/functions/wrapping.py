@@ -1,7 +1,9 @@
 """What the wrappers of NumPy functions share: calling the function, and remembering the call."""
 
+import contextlib
 import functools
 import inspect
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
 from typing import Any
@@ -32,6 +34,28 @@ class Wrapper:
     def __repr__(self) -> str:
         return f"<{name_of(self._fn)}, on tensors>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (type(self), *self._let_fn_be_found()), self.__getstate__()
+
+    def _let_fn_be_found(self) -> tuple[str, str]:
+        """pickle finds a function by its name, which a decorator has given to its wrapper."""
+        place = getattr(self._fn, "__module__", None) or "", getattr(self._fn, "__qualname__", "")
+        if isinstance(owner := _named(*place), Wrapper) and owner._fn is self._fn:
+            self._fn.__qualname__ += ".__wrapped__"
+        return place[0], getattr(self._fn, "__qualname__", "")
+
+
+def _named(module: str, name: str) -> Any:
+    with contextlib.suppress(ImportError, AttributeError, ValueError):
+        return pkgutil.resolve_name(f"{module}:{name}")
+
+
+def _blank(kind: type[Wrapper], module: str, name: str) -> Any:
+    """A wrapper to unpickle into. The old protocol of torch.save asks it for `fn` at once."""
+    wrapper: Any = object.__new__(kind)
+    wrapper.__wrapped__ = _named(module, name)
+    return wrapper
+
 
 def require_callable(fn: object, name: str) -> None:
     if not callable(fn):
@@ -59,12 +83,11 @@ def with_keywords(fn: ArrayFunction, keywords: Mapping[str, Any]) -> ArrayFuncti
     for name, value in keywords.items():
         _refuse_hidden_tensor(value, f"Keyword argument {name}")
     kept = {name: to_argument(value) for name, value in keywords.items()}
+    return functools.update_wrapper(functools.partial(_call_with, fn, kept), fn, updated=())
 
-    @functools.wraps(fn, updated=())
-    def bound(*args: Any) -> Any:
-        return fn(*args, **{name: to_argument(value) for name, value in kept.items()})
 
-    return bound
+def _call_with(fn: ArrayFunction, keywords: Mapping[str, Any], /, *args: Any) -> Any:
+    return fn(*args, **{name: to_argument(value) for name, value in keywords.items()})
 
 
 def refuse_hidden_tensors(args: Sequence[Any]) -> None:

@@ -1,0 +1,1 @@
+"""Gradients for functions that are rough, or have many inputs."""

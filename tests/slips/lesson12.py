@@ -1,0 +1,10 @@
+ANSWERS = {"12.printed_step": "printed_step", "12.gauss_newton": "gauss_newton"}
+SLIPS = [
+    ("12.printed_step", {"1 / 3": "1 / 2"}, "forward difference"),
+    ("12.printed_step", {"abs(x)": "x"}, "Use abs"),
+    ("12.printed_step", {"np.maximum(abs(x), typical)": "abs(x)"}, "Use typical"),
+    ("12.printed_step", {"10.0**-digits": "1e-6"}, "not assume six"),
+    ("12.gauss_newton", {"measured - y": "y - measured"}, "moves away"),
+    ("12.gauss_newton", {"scaled / lengths": "scaled"}, "scaled units"),
+    ("12.gauss_newton", {"J.norm(dim=0)": "1"}, "dropped the small columns"),
+]
