@@ -14,7 +14,7 @@ from helpers import ROOT
 from packaging.requirements import Requirement
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-EXTRAS = [line for extra in PROJECT["optional-dependencies"].values() for line in extra]
+EXTRAS = [line for name in ("course", "dev") for line in PROJECT["optional-dependencies"][name]]
 REQUIREMENTS = [Requirement(line) for line in PROJECT["dependencies"] + EXTRAS]
 CONDA_NAMES = {"torch": "pytorch-cpu", "matplotlib": "matplotlib-base"}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,0 +1,117 @@
+"""A learner's path through real JupyterLab, in headless Chromium. Run by `make test-browser`.
+
+LESSONS is a pattern for the lessons to take, such as "*". SCREENSHOTS names a folder for pictures.
+"""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from extautograd.resources import NOTEBOOKS
+
+LESSONS = sorted(NOTEBOOKS.glob(f"{os.environ.get('LESSONS', '02*')}.ipynb"))
+PATIENCE = 300_000  # In ms. A lesson may have C++ to compile.
+OFFLINE = """
+c.LabApp.check_for_updates_class = "jupyterlab.NeverCheckForUpdate"
+c.LabApp.extension_manager = "readonly"
+c.LabApp.news_url = None
+c.LabApp.expose_app_in_browser = True
+c.ServerApp.port_retries = 0
+"""
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    """`extautograd lab`, on loopback, with settings of its own."""
+    home, token = tmp_path_factory.mktemp("lab"), secrets.token_hex(16)
+    (home / "jupyter_lab_config.py").write_text(OFFLINE)
+    # Draw every cell, and not only those in view.
+    settings = home / "lab/user-settings/@jupyterlab/notebook-extension"
+    settings.mkdir(parents=True)
+    (settings / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}')
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    program = "from extautograd.course.cli import main; main()"
+    options = [home / "course", "--no-browser", f"--port={port}"]
+    environment = {**os.environ, "JUPYTER_CONFIG_DIR": str(home), "JUPYTER_TOKEN": token}
+    with subprocess.Popen([sys.executable, "-c", program, "lab", *options], env=environment) as lab:
+        try:
+            while not listening(port):
+                assert lab.poll() is None, "JupyterLab did not start."
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}/lab/tree/{{}}?reset&token={token}"
+        finally:
+            lab.terminate()
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture
+def page():
+    names = os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"
+    browser = next(filter(None, map(shutil.which, names)), None)
+    assert browser, "Install Chromium, or name it in CHROMIUM."
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser, args=QUIET).new_page()
+        page.set_viewport_size({"width": 1250, "height": 2000})
+        page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
+        yield page
+
+
+def answer(page, cells, index, source):
+    """Type into an exercise, run it and its grader, and return the grader's cell."""
+    cells.nth(index).locator(".cm-content").click()
+    page.keyboard.press("ControlOrMeta+A")
+    page.keyboard.insert_text(source)
+    page.keyboard.press("Shift+Enter")
+    expect(cells.nth(index + 1)).to_contain_class("jp-mod-active")
+    page.keyboard.press("Shift+Enter")
+    return cells.nth(index + 1)
+
+
+@pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
+def test_run_all_then_get_an_exercise_wrong_and_right(page, address, path):
+    stored = nbformat.read(path, as_version=4).cells
+    code = [i for i, cell in enumerate(stored) if cell.cell_type == "code"]
+    exercise = next(i for i in code if "exercise" in stored[i].metadata.get("tags", []))
+    page.goto(address.format(path.name))
+    cells = page.locator(".jp-NotebookPanel:visible .jp-Cell")
+    expect(cells).to_have_count(len(stored), timeout=PATIENCE)
+    expect(page.locator("#jp-main-statusbar")).to_contain_text("Idle", timeout=PATIENCE)
+
+    page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
+    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.get_by_role("menuitem", name="Run All Cells", exact=True).click()
+    expect(cells.nth(code[-1])).to_contain_text("not attempted yet", timeout=PATIENCE)
+    expect(
+        page.locator("[data-mime-type='application/vnd.jupyter.error'], mjx-merror")
+    ).to_have_count(0)
+    assert page.locator(".jp-RenderedImage img").count() >= 2
+
+    name = f"{path.name[:2]}.{stored[exercise].id}"
+    solution = (NOTEBOOKS / "solutions" / f"{name.replace('.', '_')}.py").read_text()
+    given = stored[exercise + 1].source.rpartition(",")[2].strip(" )")
+    verdict = answer(page, cells, exercise, f"{given} = lambda *args: 0")
+    expect(verdict).to_contain_text(f"{name}: wrong.", timeout=PATIENCE)
+    verdict = answer(page, cells, exercise, solution)
+    expect(verdict).to_contain_text(f"{name}: passed.", timeout=PATIENCE)
+
+    if folder := os.environ.get("SCREENSHOTS"):
+        height = sum(cell.bounding_box()["height"] for cell in cells.all())
+        page.set_viewport_size({"width": 1250, "height": int(height) + 600})
+        cells.first.scroll_into_view_if_needed()
+        page.locator(".jp-NotebookPanel:visible").screenshot(path=Path(folder, f"{path.stem}.png"))
+    page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
