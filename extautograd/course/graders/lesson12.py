@@ -34,11 +34,9 @@ def gauss_newton(answer: Callable[..., Any]) -> None:
     got = answer(J.clone(), y.clone(), measured.clone())
     if not isinstance(got, torch.Tensor) or got.shape != (3,):
         raise Wrong("Return a tensor with one number for each parameter: lstsq's .solution.")
-    largest_alone = torch.linalg.lstsq(columns[:, 2:], measured - y).solution
+    if abs(got[1]) < 1e-6:
+        raise Wrong("lstsq dropped the small columns. Divide each by its length first.")
     mistakes = {
-        "lstsq dropped the small columns. Divide each by its length first.": (
-            (units == units.max()) * largest_alone
-        ),
         "That moves away. The readings must change by measured - y.": -move,
         "That is in the scaled units. Divide by the lengths again.": move * J.norm(dim=0),
     }
