@@ -6,6 +6,7 @@ cause and the way out. The names in `__all__` and in `cpp` are public; the rest 
 
 from extautograd import cpp
 from extautograd.compiled.c import compile_c
+from extautograd.compiled.extension import compile_cpp
 from extautograd.compiled.pointers import row_pointers
 from extautograd.functions.eig import Eig, Eigh, eig, eigh
 from extautograd.functions.external import external
@@ -26,6 +27,7 @@ __all__ = [
     "batch_jacobian",
     "check",
     "compile_c",
+    "compile_cpp",
     "cpp",
     "draw_graph",
     "eig",

@@ -10,7 +10,7 @@ import torch
 
 import extautograd as ea
 from extautograd.compiled.compiler import find_compiler
-from extautograd.compiled.extension import load_extension
+from extautograd.compiled.extension import compile_cpp
 
 pytestmark = pytest.mark.usefixtures("cache")
 ANSWER = "int answer(void) { return VALUE; }"
@@ -213,7 +213,7 @@ def test_a_wrong_cc_is_named(monkeypatch):
 def test_missing_python_headers_are_named(folder, monkeypatch):
     monkeypatch.setattr("sysconfig.get_path", lambda name: str(folder))
     with pytest.raises(RuntimeError, match="python3-dev"):
-        load_extension("int x;")
+        compile_cpp("int x;")
 
 
 def test_cpp_shares_the_cache_and_its_header_tracking(folder, cache):
@@ -225,7 +225,7 @@ PyMODINIT_FUNC PyInit_extautograd_extension() { return PyModuleDef_Init(&module)
 """)
     for value in ("one", "two"):
         (folder / "value.h").write_text(f'#define VALUE "{value}"')
-        assert load_extension(folder / "a.cpp").__doc__ == value
+        assert compile_cpp(folder / "a.cpp").__doc__ == value
     assert len(list(cache.glob("*/*.so"))) == 2
 
 

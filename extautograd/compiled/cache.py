@@ -79,6 +79,7 @@ def _compile(compiler: Compiler, arguments: list[str], folder: Path, label: str)
             print(warnings, end="", file=sys.stderr)
             if library != _library(folder, inputs):
                 raise RuntimeError(f"{label} or a header changed while it compiled. Try again.")
+            library.with_suffix(".log").write_text(warnings, encoding="utf-8")
             os.replace(f"{scratch}/library", library)  # Whole or not at all.
         Path(scratch, "inputs").write_text(json.dumps(inputs))
         os.replace(f"{scratch}/inputs", folder / "inputs.json")

@@ -7,25 +7,61 @@ hashes no headers, and waits for ever on the lock of a killed build.
 import importlib.util
 import sys
 import sysconfig
-from collections.abc import Sequence
-from importlib.machinery import ExtensionFileLoader
+from collections.abc import Iterable
+from functools import cache
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
-from extautograd.compiled.cache import Source, build
+from extautograd.compiled.cache import Source, build, split_flags
+from extautograd.resources import NATIVE
 
 _MODULE = "extautograd_extension"
 
 
-def load_extension(source: Source, *, flags: Sequence[str] = ()) -> ModuleType:
-    """Build and import a file that defines `PYBIND11_MODULE(TORCH_EXTENSION_NAME, ...)`."""
-    library = build(source, "C++", [*_torch_flags(), *flags])
-    loader = ExtensionFileLoader(_MODULE, str(library))
-    spec = importlib.machinery.ModuleSpec(_MODULE, loader, origin=str(library))
-    module = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
+def compile_cpp(source: Source, *, flags: str | Iterable[Source] = ()) -> ModuleType:
+    """Compile C++ text, or the file at a path, against the installed torch, and import it.
+
+    The source defines `PYBIND11_MODULE(TORCH_EXTENSION_NAME, m)`, and may include torch's headers
+    and `<extautograd/...>`. `flags` go to the compiler. Builds are cached by content: after an
+    edit to the source or a header, call this again to get the new code, with no restart.
+
+    >>> module = compile_cpp('''
+    ... #include <pybind11/pybind11.h>
+    ... PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("twice", [](int n) { return 2 * n; }); }
+    ... ''')
+    >>> module.twice(21)
+    42
+    """
+    return _load(build(source, "C++", [*_torch_flags(), *split_flags(flags)]))
+
+
+@cache
+def _load(library: Path) -> ModuleType:
+    # pybind11 remembers modules by their full name, and would hand back the old code for an old
+    # name. Only the last part has to match the source.
+    name = f"build_{library.parent.name}_{library.stem}.{_MODULE}"
+    loader = ExtensionFileLoader(name, str(library))
+    spec = ModuleSpec(name, loader, origin=str(library))
+    spec.has_location = True
+    try:
+        module = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+    except ImportError as error:
+        if "PyInit_" in str(error):
+            advice = "Define the module as PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { ... }."
+        elif "already registered" in str(error):
+            advice = "An earlier build bound that class. Give py::class_ a py::module_local()."
+        elif "symbol" in str(error) or "shared object" in str(error):
+            advice = (
+                "Define each function that it declares. If one is in another library, name that "
+                'in flags, such as ["-llapack"], with "-Wl,-rpath,FOLDER" if it lies elsewhere.'
+            )
+        else:
+            advice = "Look at the body of its PYBIND11_MODULE, which runs on loading."
+        raise RuntimeError(f"The code compiled, but does not load: {error}\n{advice}") from error
     return module
 
 
@@ -39,10 +75,12 @@ def _torch_flags() -> list[str]:
     headers = [root / "include", root / "include/torch/csrc/api/include", python]
     return [
         "-std=c++20",
-        "-fvisibility=hidden",
+        "-fvisibility=hidden",  # Or two builds of one cell could share its static variables.
+        "-Werror=return-type",  # A missing return compiles, and then crashes the process.
         f"-DTORCH_EXTENSION_NAME={_MODULE}",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-isystem{folder}" for folder in headers),
+        f"-I{NATIVE / 'include'}",
         f"-L{root / 'lib'}",
         *("-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"),
         *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []),

@@ -10,19 +10,20 @@
 
 #include <stddef.h>
 
+/* C++ includes polynomial.c itself, from any number of files, and has nothing to link. */
 #ifdef __cplusplus
-extern "C" {
+#define POLYNOMIAL_LINKAGE inline
+#else
+#define POLYNOMIAL_LINKAGE
 #endif
 
 enum { POLYNOMIAL_OK = 0, POLYNOMIAL_NULL_POINTER = 1 };
 
-int polynomial_forward(size_t count, const double *params, const double *points, double *y);
+POLYNOMIAL_LINKAGE int polynomial_forward(size_t count, const double *params, const double *points,
+                                          double *y);
 
-int polynomial_backward(size_t count, const double *grad_y, const double *params,
-                        const double *points, double *grad_params, double *grad_points);
-
-#ifdef __cplusplus
-}
-#endif
+POLYNOMIAL_LINKAGE int polynomial_backward(size_t count, const double *grad_y, const double *params,
+                                           const double *points, double *grad_params,
+                                           double *grad_points);
 
 #endif

@@ -1,22 +1,24 @@
-// y = c x for a real or complex number c, so grad_x = conj(c) grad_y. Needs libtorch only.
+// y = c x for a real or complex number c, so grad_x = conj(c) grad_y.
 #pragma once
 
-#include <ATen/ATen.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/real.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 namespace extautograd {
 
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
 struct MulConstant : torch::autograd::Function<MulConstant> {
-  static at::Tensor forward(torch::autograd::AutogradContext *ctx, const at::Tensor &x,
-                            const at::Scalar &constant) {
+  static at::Tensor forward(AutogradContext *ctx, const at::Tensor &x, const at::Scalar &constant) {
     ctx->saved_data["constant"] = constant;
     ctx->saved_data["x_is_complex"] = x.is_complex();
     return x * constant;
   }
 
   // Made of torch operations, so it can be differentiated in turn.
-  static torch::autograd::variable_list backward(torch::autograd::AutogradContext *ctx,
-                                                 const torch::autograd::variable_list &grads) {
+  static variable_list backward(AutogradContext *ctx, const variable_list &grads) {
     at::Tensor grad_x = grads[0] * ctx->saved_data["constant"].toScalar().conj();
     if (grad_x.is_complex() && !ctx->saved_data["x_is_complex"].toBool()) {
       grad_x = at::real(grad_x);
@@ -26,7 +28,7 @@ struct MulConstant : torch::autograd::Function<MulConstant> {
 };
 
 inline at::Tensor mul_constant(const at::Tensor &x, const at::Scalar &constant) {
-  TORCH_CHECK(x.defined(), "mul_constant: x is an undefined tensor. Give it a value first.");
+  TORCH_CHECK_VALUE(x.defined(), "x is an undefined tensor. Give it a value first.");
   return MulConstant::apply(x, constant);
 }
 
