@@ -4,13 +4,13 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 import extautograd as ea
 from extautograd.compiled.compiler import find_compiler
-from extautograd.compiled.extension import compile_cpp
 
 pytestmark = pytest.mark.usefixtures("cache")
 ANSWER = "int answer(void) { return VALUE; }"
@@ -213,7 +213,7 @@ def test_a_wrong_cc_is_named(monkeypatch):
 def test_missing_python_headers_are_named(folder, monkeypatch):
     monkeypatch.setattr("sysconfig.get_path", lambda name: str(folder))
     with pytest.raises(RuntimeError, match="python3-dev"):
-        compile_cpp("int x;")
+        ea.compile_cpp("int x;")
 
 
 def test_cpp_shares_the_cache_and_its_header_tracking(folder, cache):
@@ -225,8 +225,41 @@ PyMODINIT_FUNC PyInit_extautograd_extension() { return PyModuleDef_Init(&module)
 """)
     for value in ("one", "two"):
         (folder / "value.h").write_text(f'#define VALUE "{value}"')
-        assert compile_cpp(folder / "a.cpp").__doc__ == value
+        assert ea.compile_cpp(folder / "a.cpp").__doc__ == value
     assert len(list(cache.glob("*/*.so"))) == 2
+
+
+def test_an_edited_pybind_module_takes_effect_and_the_old_one_lives_on():
+    source = """
+#include <pybind11/pybind11.h>
+struct Counter { int next() { static int calls = START; return ++calls; } };
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  pybind11::class_<Counter>(m, "Counter", pybind11::module_local())
+      .def(pybind11::init<>()).def("next", &Counter::next);
+}"""
+    first, second, again = (
+        ea.compile_cpp(source.replace("START", start), flags="-O0") for start in ("10", "20", "10")
+    )
+    assert [module.Counter().next() for module in (first, second, again)] == [11, 21, 12]
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("int x;", r"does not load.*\n.*PYBIND11_MODULE\(TORCH_EXTENSION_NAME"),
+        ("int elsewhere(); int x = elsewhere();", r"elsewhere.*\n.*name that in flags"),
+        ("int forgetful() {}", r"error: .*return"),
+    ],
+)
+def test_cpp_that_cannot_work_is_explained(source, words):
+    with pytest.raises(RuntimeError, match=words):
+        ea.compile_cpp(source)
+
+
+def test_warnings_are_shown_and_kept(capsys):
+    library = ea.compile_c(f"#warning mind the gap\n{SEVEN}")
+    assert "mind the gap" in capsys.readouterr().err
+    assert "mind the gap" in Path(library._name).with_suffix(".log").read_text()
 
 
 def test_a_cache_that_cannot_be_made_names_the_setting(cache):

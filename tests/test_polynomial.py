@@ -1,3 +1,5 @@
+"""Polynomial, through ctypes and from C++."""
+
 import ctypes
 import shutil
 
@@ -15,28 +17,34 @@ from extautograd.functions import polynomial_kernels
 from extautograd.resources import NATIVE
 
 BATCHES = [((), ()), ((3,), (3,)), ((), (3,)), ((3,), ()), ((2, 1), (3,))]
+both = pytest.mark.parametrize(
+    "polynomial", [ea.polynomial, ea.cpp.polynomial], ids=["python", "cpp"]
+)
 
 
+@both
 @pytest.mark.parametrize(("left", "right"), BATCHES)
-def test_gradcheck(left, right):
-    inputs = random(*left, 4), random(*right, 2)
-    assert gradcheck(ea.polynomial, inputs, check_forward_ad=True)
-    assert gradgradcheck(ea.polynomial, inputs, check_fwd_over_rev=True)
+def test_gradcheck(polynomial, left, right):
+    inputs, forward = (random(*left, 4), random(*right, 2)), polynomial is ea.polynomial
+    assert gradcheck(polynomial, inputs, check_forward_ad=forward)
+    assert gradgradcheck(polynomial, inputs, check_fwd_over_rev=forward)
 
 
+@both
 @given(data=st.data(), batch=shapes, dtype=st.sampled_from(REAL))
-def test_matches_torch_on_any_layout(data, batch, dtype):
+def test_matches_torch_on_any_layout(polynomial, data, batch, dtype):
     inputs = [data.draw(views((*batch, n), dtype)).requires_grad_() for n in (4, 2)]
     grad = data.draw(views(batch, dtype))
-    got, want = ea.polynomial(*inputs), torch_polynomial(*(x.double() for x in inputs)).to(dtype)
+    got, want = polynomial(*inputs), torch_polynomial(*(x.double() for x in inputs)).to(dtype)
     torch.testing.assert_close(got, want)
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, grad) for y in (got, want)))
 
 
-def test_third_and_fourth_derivatives():
+@both
+def test_third_and_fourth_derivatives(polynomial):
     t = leaf(1.5)  # p0 = u = t and the rest 1 give t^3 + t + 2; its square has these derivatives.
     one = torch.ones_like(t)
-    y = ea.polynomial(torch.stack([t, one, one, one]), torch.stack([t, one])) ** 2
+    y = polynomial(torch.stack([t, one, one, one]), torch.stack([t, one])) ** 2
     derivatives = [(y := torch.autograd.grad(y, t, create_graph=True)[0]) for _ in range(4)]
     close(derivatives[2], 120 * 1.5**3 + 48 * 1.5 + 24)
     close(derivatives[3], 360 * 1.5**2 + 48)
@@ -56,12 +64,20 @@ def test_vmap_lines_up_its_axis(in_dims, left, right):
         torch.testing.assert_close(got, want)
 
 
-def test_mixed_precision_and_integer_points():
-    params = random(4, dtype=torch.float32)
-    assert ea.polynomial(params, random(2)).dtype == torch.float64
-    y = ea.polynomial(params, torch.tensor([2, 5]))
+@both
+def test_mixed_precision_and_integer_points(polynomial):
+    params, points = random(4, dtype=torch.float32), torch.tensor([2, 5])
+    assert polynomial(params, random(2)).dtype == torch.float64
+    y = polynomial(params, points)
     assert y.dtype == torch.float32
     close(torch.autograd.grad(y, params)[0], [4, 2, 1, 5])
+    hessian = torch.autograd.functional.hessian(lambda p: polynomial(p, points) ** 2, params)
+    close(hessian, 2 * np.outer([4, 2, 1, 5], [4, 2, 1, 5]))
+
+
+def test_integer_points_under_transforms():
+    params = random(4, dtype=torch.float32)
+    y = ea.polynomial(params, torch.tensor([2, 5]))
     _, tangent = torch.func.jvp(
         lambda p: ea.polynomial(p, torch.tensor([2, 5])), (params,), (params,)
     )
@@ -75,23 +91,27 @@ def test_terms_that_overflow_a_narrow_dtype():
     small = torch.tensor([200, 0, 0, 0], dtype=torch.uint8)
     close(torch.func.jacfwd(ea.polynomial, 1)(small, torch.ones(2)), [400, 0])
     assert not torch.func.hessian(ea.polynomial)(torch.ones(4), torch.tensor([4e4, 1]).half()).any()
+
+
+@both
+def test_terms_that_overflow_where_their_sum_fits(polynomial):
     params, points = leaf([0, 0, 0, 0], torch.half), torch.tensor([[300, 1], [-300, 1]]).half()
-    (got,) = torch.autograd.grad(
-        ea.polynomial(params, points), params, torch.tensor([1, -1]).half()
-    )
+    (got,) = torch.autograd.grad(polynomial(params, points), params, torch.tensor([1, -1]).half())
     close(got, [0, 600, 0, 0])
 
 
-@pytest.mark.parametrize("call", [ea.polynomial, ea.Polynomial.apply])
+@pytest.mark.parametrize("call", [ea.polynomial, ea.Polynomial.apply, ea.cpp.polynomial])
 @pytest.mark.parametrize(
     ("params", "points", "error", "words"),
     [
         (torch.ones(3), torch.ones(2), ValueError, r"params \(\.\.\., 4\)"),
-        (torch.ones(4), torch.ones(2, 3), ValueError, r"points \(2, 3\)"),
-        (torch.tensor(1.0), torch.ones(2), ValueError, r"params \(\)"),
+        (torch.ones(4), torch.ones(2, 3), ValueError, r"points .2, 3."),
+        (torch.tensor(1.0), torch.ones(2), ValueError, "got params .. and"),
         (torch.ones(3, 4), torch.ones(2, 2), ValueError, "match or broadcast"),
         (torch.ones(4) * 1j, torch.ones(2), TypeError, "C routine is real"),
         (torch.ones(4), [1.0, 2.0], TypeError, "points must be a tensor"),
+        (torch.ones(4).to_sparse(), torch.ones(2), TypeError, "dense tensor"),
+        (torch.ones(4, device="meta"), torch.ones(2, device="meta"), TypeError, "holds values"),
     ],
 )
 def test_bad_input(call, params, points, error, words):

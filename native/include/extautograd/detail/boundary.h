@@ -41,9 +41,13 @@ inline at::Tensor packed(const at::Tensor &tensor, at::IntArrayRef shape, at::Sc
   return at::empty(shape, at::device(at::kCPU).dtype(dtype)).copy_(tensor.detach().cpu());
 }
 
+inline at::ScalarType wide_dtype(const at::Tensor &tensor) {
+  return tensor.is_complex() ? at::kComplexDouble : at::kDouble;
+}
+
 // A copy in float64, or in complex128 if it is complex.
 inline at::Tensor widened(const at::Tensor &tensor) {
-  return packed(tensor, tensor.sizes(), tensor.is_complex() ? at::kComplexDouble : at::kDouble);
+  return packed(tensor, tensor.sizes(), wide_dtype(tensor));
 }
 
 // The gap between 1 and the next number of this dtype. Integers are as good as float64.

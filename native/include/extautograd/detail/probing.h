@@ -48,7 +48,7 @@ inline Values flattened(at::TensorList tensors, at::TensorList like) {
     TORCH_CHECK_VALUE(like[i].is_complex() || !tensors[i].is_complex(),
                       "fn returned complex numbers at a probe and real ones at the input. Return "
                       "complex numbers everywhere, or keep the probes in the real domain.");
-    const at::Tensor wide = packed(tensors[i], like[i].sizes(), like[i].scalar_type());
+    const at::Tensor wide = packed(tensors[i], like[i].sizes(), wide_dtype(like[i]));
     row.insert(row.end(), numbers(wide), numbers(wide) + count(wide));
   }
   return row;
@@ -62,7 +62,7 @@ struct Probing : torch::CustomClassHolder {
   double eps = epsilon(at::kDouble);  // Until fn's results show worse.
 
   // The gradient of inputs[position]. Each column is dotted with `grads` and dropped, so the
-  // Jacobian is never held. `outputs` are fn's at `inputs`, widened.
+  // Jacobian is never held. `outputs` are fn's at `inputs`.
   at::Tensor pull_back(at::TensorList grads, std::vector<at::Tensor> inputs, size_t position,
                        at::TensorList outputs) const {
     for (const at::Tensor &grad : grads) require_values(grad, "The incoming gradient");
