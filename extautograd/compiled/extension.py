@@ -5,6 +5,7 @@ hashes no headers, and waits for ever on the lock of a killed build.
 """
 
 import importlib.util
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -19,6 +20,20 @@ from extautograd.compiled.cache import Source, build, split_flags
 from extautograd.resources import NATIVE
 
 _MODULE = "extautograd_extension"
+# For a module that does not load, by the first pattern that the loader's message fits.
+_ADVICE = {
+    "PyInit_": "Define the module as PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { ... }.",
+    "already registered": "An earlier build bound that class. Give it a py::module_local().",
+    "version .(GLIBCXX|CXXABI)": (
+        "The compiler is newer than this Python's C++ runtime, as when only one of them is from "
+        "conda. Set CXX to the compiler that belongs with this Python."
+    ),
+    "[Ss]ymbol|shared object": (
+        "Define each function that it declares. If one is in another library, name that in flags, "
+        'such as ["-llapack"], with "-Wl,-rpath,FOLDER" if it lies elsewhere.'
+    ),
+    "": "Look at the body of its PYBIND11_MODULE, which runs on loading.",
+}
 
 
 def compile_cpp(source: Source, *, flags: str | Iterable[Source] = ()) -> ModuleType:
@@ -50,17 +65,7 @@ def _load(library: Path) -> ModuleType:
         module = importlib.util.module_from_spec(spec)
         loader.exec_module(module)
     except ImportError as error:
-        if "PyInit_" in str(error):
-            advice = "Define the module as PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { ... }."
-        elif "already registered" in str(error):
-            advice = "An earlier build bound that class. Give py::class_ a py::module_local()."
-        elif "symbol" in str(error) or "shared object" in str(error):
-            advice = (
-                "Define each function that it declares. If one is in another library, name that "
-                'in flags, such as ["-llapack"], with "-Wl,-rpath,FOLDER" if it lies elsewhere.'
-            )
-        else:
-            advice = "Look at the body of its PYBIND11_MODULE, which runs on loading."
+        advice = next(text for sign, text in _ADVICE.items() if re.search(sign, str(error)))
         raise RuntimeError(f"The code compiled, but does not load: {error}\n{advice}") from error
     return module
 

@@ -38,7 +38,7 @@ inline bool is_variable(const at::Tensor &tensor) {
 
 // A copy, broadcast to `shape`. contiguous() would share memory, and keep a lazy conjugate.
 inline at::Tensor packed(const at::Tensor &tensor, at::IntArrayRef shape, at::ScalarType dtype) {
-  return at::empty(shape, at::device(at::kCPU).dtype(dtype)).copy_(tensor.detach().cpu());
+  return at::empty(shape, at::TensorOptions(at::kCPU).dtype(dtype)).copy_(tensor.detach().cpu());
 }
 
 inline at::ScalarType wide_dtype(const at::Tensor &tensor) {
