@@ -45,7 +45,8 @@ def compile_cpp(source: Source, *, flags: str | Iterable[Source] = ()) -> Module
 
     >>> module = compile_cpp('''
     ... #include <pybind11/pybind11.h>
-    ... PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("twice", [](int n) { return 2 * n; }); }
+    ... int twice(int n) { return 2 * n; }
+    ... PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("twice", &twice); }
     ... ''')
     >>> module.twice(21)
     42
