@@ -9,6 +9,7 @@ from extautograd.blackbox.diagnose import diagnose
 from extautograd.blackbox.smoothed import smoothed
 from extautograd.blackbox.surrogate import surrogate
 from extautograd.compiled.c import compile_c
+from extautograd.compiled.extension import compile_cpp
 from extautograd.compiled.pointers import row_pointers
 from extautograd.functions.eig import Eig, Eigh, eig, eigh
 from extautograd.functions.estimating import EstimateWarning
@@ -31,6 +32,7 @@ __all__ = [
     "batch_jacobian",
     "check",
     "compile_c",
+    "compile_cpp",
     "cpp",
     "diagnose",
     "draw_graph",
