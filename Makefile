@@ -31,7 +31,7 @@ test: lint
 lint: $(READY)
 	$(BIN)ruff check .
 	$(BIN)ruff format --check .
-	$(BIN)clang-format --dry-run --Werror $$(find native -name '*.[ch]' -o -name '*.cpp')
+	$(BIN)clang-format --dry-run --Werror $$(find native tests -name '*.[ch]' -o -name '*.cpp')
 	$(BIN)mypy
 
 test-wheel: $(READY)

@@ -26,6 +26,7 @@ dependencies:
   - pytest>=8.2
   # Development
   - clang-format>=18
+  - cmake>=3.18
   - distributed>=2024.8
   - hatchling>=1.25
   - hypothesis>=6.100

@@ -93,8 +93,8 @@ def test_run_all_then_get_an_exercise_wrong_and_right(page, address, path):
     expect(page.locator("#jp-main-statusbar")).to_contain_text("Idle", timeout=PATIENCE)
 
     page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
-    page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.get_by_role("menuitem", name="Run All Cells", exact=True).click()
+    page.locator(".lm-MenuBar-item", has_text="Run").click()
+    page.locator(".lm-Menu-item[data-command='runmenu:run-all']").click()
     expect(cells.nth(code[-1])).to_contain_text("not attempted yet", timeout=PATIENCE)
     expect(
         page.locator("[data-mime-type='application/vnd.jupyter.error'], mjx-merror")
