@@ -8,8 +8,10 @@ from extautograd import cpp
 from extautograd.compiled.c import compile_c
 from extautograd.compiled.pointers import row_pointers
 from extautograd.functions.eig import Eig, Eigh, eig, eigh
+from extautograd.functions.eigsh import eigsh
 from extautograd.functions.external import external
 from extautograd.functions.finite_difference import FiniteDifference, finite_difference
+from extautograd.functions.matrix_function import matrix_function
 from extautograd.functions.mul_constant import MulConstant, mul_constant
 from extautograd.functions.polynomial import Polynomial, polynomial
 from extautograd.tools.batch_jacobian import batch_jacobian
@@ -30,9 +32,11 @@ __all__ = [
     "draw_graph",
     "eig",
     "eigh",
+    "eigsh",
     "external",
     "find_breaks",
     "finite_difference",
+    "matrix_function",
     "mul_constant",
     "polynomial",
     "row_pointers",

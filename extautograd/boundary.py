@@ -189,3 +189,8 @@ def to_derivative(array: np.ndarray, like: Tensor | Layout) -> Tensor:
     if not like.dtype.is_complex:
         return to_tensor(array.real, like.dtype, like.device)
     return to_tensor(array, like.dtype.to_real(), like.device).to(like.dtype)
+
+
+def to_mask(array: np.ndarray, like: Tensor) -> Tensor:
+    """A copy of a boolean array, with the shape and device of `like`."""
+    return torch.from_numpy(np.broadcast_to(array, like.shape).copy()).to(like.device)

@@ -6,6 +6,9 @@ With `A V = V diag(L)` and `F[i, j] = 1 / (L[j] - L[i])` off the diagonal, a cha
 
 and then a multiple of each vector is added to its `dV`, to keep it normalised. `jvp` is that, and
 `backward` is its adjoint. Both are torch operations, so they can be differentiated in turn.
+
+Where two eigenvalues are equal, `F` is 0. That is right for a loss that cannot tell the two apart,
+and `guarded` refuses any other.
 """
 
 from typing import Any
@@ -14,20 +17,23 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from extautograd.functions.eig_solver import Solver, require_distinct, require_square, solve
-from extautograd.functions.transforms import batch_first, differentiable_jvp, full_precision
+from extautograd.functions.eig_guard import guarded, inverse
+from extautograd.functions.eig_solver import Solver, mapped_matrices, solve
+from extautograd.functions.transforms import differentiable_jvp, full_precision
 
 Pair = tuple[Tensor, Tensor]
 
 
-def eig(A: Tensor, *, solver: Solver | None = None) -> Pair:
+def eig(A: Tensor, *, solver: Solver | None = None, strict: bool = True) -> Pair:
     """Complex `values (..., n)` and `vectors (..., n, n)`, as columns, of `A (..., n, n)`.
 
     `solver(matrix) -> (values, vectors)` gets one NumPy matrix at a time; the default is LAPACK.
     Whatever it returns, values ascend by real and then imaginary part, and each vector has unit
     norm and its largest entry real and positive. That normalisation is differentiated too.
 
-    Supports higher derivatives, forward mode and vmap. A derivative at repeated eigenvalues raises.
+    Supports higher derivatives, forward mode and vmap. At repeated eigenvalues there is only the
+    gradient, and only of a loss that treats the repeats alike. The rest raises, and so do nearly
+    parallel vectors. `strict=False` vouches for the loss and the vectors, and skips those tests.
 
     >>> A = torch.tensor([[1.0, 2.0], [0.0, 3.0]], requires_grad=True)
     >>> values, vectors = eig(A)
@@ -35,10 +41,10 @@ def eig(A: Tensor, *, solver: Solver | None = None) -> Pair:
     >>> torch.allclose(A.grad, torch.tensor([[0.0, 0.0], [1.0, 1.0]]))
     True
     """
-    return Eig.apply(A, solver)
+    return Eig.apply(A, solver, strict)
 
 
-def eigh(A: Tensor, *, solver: Solver | None = None) -> Pair:
+def eigh(A: Tensor, *, solver: Solver | None = None, strict: bool = True) -> Pair:
     """As `eig`, for `(A + A^H) / 2`: real values, and orthonormal vectors that are real if `A` is.
 
     A matrix that is plainly not Hermitian is refused.
@@ -47,78 +53,79 @@ def eigh(A: Tensor, *, solver: Solver | None = None) -> Pair:
     >>> values
     tensor([1., 3.])
     """
-    return Eigh.apply(A, solver)
+    return Eigh.apply(A, solver, strict)
 
 
 class Eig(Function):
     """`grad_A = V^-H (diag(grad_L) + conj(F) * (V^H grad_V)) V^H`. Call as `apply(A, solver)`."""
 
     @staticmethod
-    def forward(A: Tensor, solver: Solver | None = None) -> Pair:
+    def forward(A: Tensor, solver: Solver | None = None, strict: bool = True) -> Pair:
         return solve(A, solver, hermitian=False)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Any], output: Pair) -> None:
-        ctx.save_for_backward(inputs[0], *output)
-        ctx.save_for_forward(inputs[0], *output)
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Any, bool], output: Pair) -> None:
+        A, ctx.solver, ctx.strict = inputs
+        ctx.save_for_backward(A, *output)
+        ctx.save_for_forward(A, *output)
 
     @staticmethod
-    def backward(ctx: Any, grad_L: Tensor, grad_V: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad_L: Tensor, grad_V: Tensor) -> tuple[Tensor, None, None]:
         A, L, V = ctx.saved_tensors
-        require_distinct(A, L, V, hermitian=False)
-        M = V.mH @ _pull_through_normalisation(V, grad_V)
-        grad_P = torch.diag_embed(grad_L) + _over_gaps(M, L.conj())
-        grad_A = V.mH.inverse() @ grad_P @ V.mH
-        return grad_A if A.is_complex() else grad_A.real, None
+        V_inv = inverse(V)
+        M = V.mH @ pull_through_normalisation(V, grad_V)
+        M = guarded(ctx, M, (A, L, V, V_inv), (grad_L, grad_V))
+        grad_P = torch.diag_embed(grad_L) + over_gaps(M, L.conj())
+        grad_A = V_inv.mH @ grad_P @ V.mH
+        return grad_A if A.is_complex() else grad_A.real, None, None
 
     @staticmethod
-    def jvp(ctx: Any, dA: Tensor, _: None) -> Pair:
+    def jvp(ctx: Any, dA: Tensor, *_: None) -> Pair:
         with differentiable_jvp(ctx) as (A, L, V):
-            require_distinct(A, L, V, hermitian=False)
-            # Not linalg.solve, here or above: torch gets derivatives of its forward mode wrong.
-            P = V.inverse() @ dA.to(V.dtype) @ V
-            return _diagonal(P), _push_through_normalisation(V, V @ _over_gaps(P, L))
+            V_inv = inverse(V)
+            P = guarded(ctx, V_inv @ dA.to(V.dtype) @ V, (A, L, V, V_inv))
+            return _diagonal(P), _push_through_normalisation(V, V @ over_gaps(P, L))
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], A: Tensor, solver: Solver | None) -> Any:
-        return Eig.apply(_matrices(info, in_dims, A), solver), 0
+    def vmap(info: Any, in_dims: tuple[Any, ...], A: Tensor, *settings: Any) -> Any:
+        return Eig.apply(mapped_matrices(info, in_dims, A), *settings), 0
 
 
 class Eigh(Function):
     """`Eig` where `V^-1 = V^H`, and only Hermitian changes count. Call as `apply(A, solver)`."""
 
     @staticmethod
-    def forward(A: Tensor, solver: Solver | None = None) -> Pair:
+    def forward(A: Tensor, solver: Solver | None = None, strict: bool = True) -> Pair:
         return solve(A, solver, hermitian=True)
 
     setup_context = staticmethod(Eig.setup_context)
 
     @staticmethod
-    def backward(ctx: Any, grad_L: Tensor, grad_V: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad_L: Tensor, grad_V: Tensor) -> tuple[Tensor, None, None]:
         A, L, V = ctx.saved_tensors
-        require_distinct(A, L, V, hermitian=True)
         with full_precision(A):  # Eig needs none: autocast leaves complex numbers alone.
-            M = V.mH @ _pull_through_normalisation(V, grad_V)
-            grad_P = torch.diag_embed(grad_L) + _over_gaps((M - M.mH) / 2, L)
-            return V @ grad_P @ V.mH, None
+            M = V.mH @ pull_through_normalisation(V, grad_V)
+            M = guarded(ctx, (M - M.mH) / 2, (A, L, V), (grad_L, grad_V))
+            grad_P = torch.diag_embed(grad_L) + over_gaps(M, L)
+            return V @ grad_P @ V.mH, None, None
 
     @staticmethod
-    def jvp(ctx: Any, dA: Tensor, _: None) -> Pair:
+    def jvp(ctx: Any, dA: Tensor, *_: None) -> Pair:
         with differentiable_jvp(ctx) as (A, L, V):
-            require_distinct(A, L, V, hermitian=True)
             P = V.mH @ dA.to(V.dtype) @ V
-            P = (P + P.mH) / 2
-            return _diagonal(P.real), _push_through_normalisation(V, V @ _over_gaps(P, L))
+            P = guarded(ctx, (P + P.mH) / 2, (A, L, V))
+            return _diagonal(P.real), _push_through_normalisation(V, V @ over_gaps(P, L))
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], A: Tensor, solver: Solver | None) -> Any:
-        return Eigh.apply(_matrices(info, in_dims, A), solver), 0
+    def vmap(info: Any, in_dims: tuple[Any, ...], A: Tensor, *settings: Any) -> Any:
+        return Eigh.apply(mapped_matrices(info, in_dims, A), *settings), 0
 
 
-def _over_gaps(X: Tensor, L: Tensor) -> Tensor:
-    """`F * X`. The diagonal is 0 / 1: masking a 1 / 0 would leave NaN in the derivative."""
-    eye = torch.eye(L.shape[-1], dtype=L.dtype, device=L.device)
-    return X * (1 - eye) / (L[..., None, :] - L[..., None] + eye)
+def over_gaps(X: Tensor, L: Tensor) -> Tensor:
+    """`F * X`. A gap of zero gives 0 / 1: masking a 1 / 0 would leave NaN in the derivative."""
+    gaps = L[..., None, :] - L[..., None]
+    apart = gaps != 0
+    return X * apart / gaps.where(apart, 1)
 
 
 def _push_through_normalisation(V: Tensor, dV: Tensor) -> Tensor:
@@ -127,7 +134,7 @@ def _push_through_normalisation(V: Tensor, dV: Tensor) -> Tensor:
     return dV - 1j * V * _dot(_pivots(V), dV).imag if V.is_complex() else dV
 
 
-def _pull_through_normalisation(V: Tensor, grad_V: Tensor) -> Tensor:
+def pull_through_normalisation(V: Tensor, grad_V: Tensor) -> Tensor:
     """The adjoint of `_push_through_normalisation`."""
     along = _dot(V, grad_V)
     grad_V = grad_V - V * along.real
@@ -138,7 +145,7 @@ def _pivots(V: Tensor) -> Tensor:
     """For each column `v`, the vector `e_k / v[k]`, where `v[k]` is the entry held real."""
     if V.numel() == 0:
         return V
-    rows = torch.arange(V.shape[-1], device=V.device)[:, None]
+    rows = torch.arange(V.shape[-2], device=V.device)[:, None]
     is_pivot = rows == V.real.argmax(-2, keepdim=True)
     return is_pivot / (is_pivot * V.real).sum(-2, keepdim=True)
 
@@ -150,9 +157,3 @@ def _dot(X: Tensor, Y: Tensor) -> Tensor:
 
 def _diagonal(P: Tensor) -> Tensor:
     return P.diagonal(dim1=-2, dim2=-1).clone()
-
-
-def _matrices(info: Any, in_dims: tuple[Any, ...], A: Tensor) -> Tensor:
-    (A,) = batch_first(info, in_dims[:1], A)
-    require_square(A.shape[1:])  # Or n vectors of length n would pass for one matrix.
-    return A

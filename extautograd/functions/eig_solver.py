@@ -1,8 +1,7 @@
-"""Running an outside eigensolver on tensors, and guarding the derivative of what it found."""
+"""Running an outside eigensolver on tensors."""
 
 import reprlib
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,9 @@ from extautograd.boundary import (
     to_tensor,
     widened,
 )
-from extautograd.functions.transforms import Rule, uncompiled
+from extautograd.functions.transforms import batch_first, uncompiled
 from extautograd.functions.wrapping import require_callable
-from extautograd.numerics import spectra
+from extautograd.numerics import clusters, spectra
 
 Solver = Callable[[np.ndarray], tuple[Any, Any]]
 _EPS64 = float(np.finfo(np.float64).eps)
@@ -28,33 +27,53 @@ _EPS64 = float(np.finfo(np.float64).eps)
 
 @uncompiled
 def solve(A: Tensor, solver: Solver | None, *, hermitian: bool) -> tuple[Tensor, Tensor]:
-    """The eigenpairs of each matrix in `A`, in order and normalised."""
-    require_tensor(A, "A")
-    require_square(A.shape)
+    """The eigenpairs of each matrix in `A`, in order and normalised, with repeats made equal."""
+    matrices = to_matrices(A)
     if solver is not None:
         require_callable(solver, "solver")
     precision, device = placement([A])
-    matrices = widened(to_array(A))
-    if not np.isfinite(matrices).all():
-        where = np.argwhere(~np.isfinite(matrices))[0].tolist()
-        raise ValueError(
-            f"An eigenproblem needs a finite matrix, but A{where} is {matrices[*where]}. "
-            "Look for the cause in the code that computed A."
-        )
     if hermitian:
         matrices = spectra.hermitian_part(matrices, torch.finfo(precision).eps)
+    precision = torch.promote_types(precision, torch.float32)  # torch solves nothing in half.
+    limits = torch.finfo(precision)
     # The results' kind depends on the input's alone, never on what the solver happens to return.
     values = np.empty(A.shape[:-1], np.float64 if hermitian else np.complex128)
     vectors = np.empty(A.shape, matrices.dtype if hermitian else np.complex128)
     if matrices.size and solver is None:
-        L, V = np.linalg.eigh(matrices) if hermitian else np.linalg.eig(matrices)
-        values[...], V = spectra.in_order(L, V, _EPS64)
-        vectors[...] = spectra.normalised(V, _EPS64)
+        values[...], vectors[...] = (np.linalg.eigh if hermitian else np.linalg.eig)(matrices)
+        clusters.merge(matrices, values, vectors, limits, _EPS64, hermitian)
+        if not hermitian:
+            values, vectors = spectra.in_order(values, vectors, _EPS64)
+        vectors = spectra.normalised(vectors, _EPS64)
     elif matrices.size and solver is not None:
         for index in np.ndindex(A.shape[:-2]):
-            values[index], vectors[index] = _ask(solver, matrices[index], hermitian, precision)
-    precision = torch.promote_types(precision, torch.float32)  # torch solves nothing in half.
+            values[index], vectors[index] = _ask(solver, matrices[index], hermitian, limits)
     return to_tensor(values, precision, device), to_tensor(vectors, precision, device)
+
+
+def to_matrices(A: Tensor) -> np.ndarray:
+    """`A` in double precision, if it is a finite square matrix or a batch of them."""
+    require_tensor(A, "A")
+    require_square(A.shape)
+    matrices = to_array(A)
+    if not np.isfinite(matrices).all():
+        where = np.argwhere(~np.isfinite(matrices))[0].tolist()
+        raise not_finite(where, matrices[*where])
+    return matrices if matrices.dtype.kind in "fc" else widened(matrices)
+
+
+def not_finite(where: list[int], entry: complex) -> ValueError:
+    return ValueError(
+        f"An eigenproblem needs a finite matrix, but A{where} is {entry}. "
+        "Look for the cause in the code that computed A."
+    )
+
+
+def mapped_matrices(info: Any, in_dims: Sequence[Any], A: Tensor) -> Tensor:
+    """For a vmap rule: the matrices, with the mapped axis in front."""
+    (A,) = batch_first(info, in_dims[:1], A)
+    require_square(A.shape[1:])  # Or n vectors of length n would pass for one matrix.
+    return A
 
 
 def require_square(shape: Sequence[int]) -> None:
@@ -65,28 +84,13 @@ def require_square(shape: Sequence[int]) -> None:
         )
 
 
-def require_distinct(A: Tensor, values: Tensor, vectors: Tensor, *, hermitian: bool) -> None:
-    """Refuse a derivative at repeated eigenvalues."""
-    # An `if` on tensor values fails under torch.func, so the test runs outside torch.
-    test = Rule(partial(_test_gaps, hermitian), "eig")
-    test((), (A.detach(), values.detach(), vectors.detach()))
-
-
-def _test_gaps(hermitian: bool, _: Sequence[Any], point: Sequence[Tensor]) -> tuple[None]:
-    matrices, values, vectors = (to_array(tensor) for tensor in point)
-    if hermitian:
-        matrices = matrices / 2 + spectra.adjoint(matrices) / 2
-    spectra.require_distinct(matrices, values, vectors, torch.finfo(point[1].dtype), hermitian)
-    return (None,)
-
-
 def _ask(
-    solver: Solver, matrix: np.ndarray, hermitian: bool, precision: torch.dtype
+    solver: Solver, matrix: np.ndarray, hermitian: bool, limits: torch.finfo
 ) -> tuple[np.ndarray, np.ndarray]:
     """One matrix's eigenpairs from a user's solver, which is trusted for nothing."""
     values, vectors = _unpack(solver(matrix.copy()), len(matrix))
     eps = roundoff((values, vectors))
-    needed = max(eps, torch.finfo(torch.promote_types(precision, torch.float32)).eps)
+    needed = max(eps, limits.eps)
     values, vectors = widened(values), spectra.normalised(widened(vectors), eps)
     # The residual shows how many digits the solver really kept, whatever its dtype claims.
     eps = max(eps, spectra.require_solution(matrix, values, vectors, needed))
@@ -100,6 +104,10 @@ def _ask(
                 "The solver's eigenvectors are too nearly parallel to be made orthonormal. "
                 "Use a solver for Hermitian matrices."
             ) from None
+    else:
+        values, vectors = values.astype(np.complex128), vectors.astype(np.complex128)
+    clusters.merge(matrix, values, vectors, limits, eps, hermitian)
+    values, vectors = spectra.in_order(values, vectors, eps)
     return values, spectra.normalised(vectors, eps)
 
 

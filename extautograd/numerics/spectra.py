@@ -15,33 +15,32 @@ TIED_DIGITS = 0.75
 # room for the one-entry nudges of gradcheck.
 ASYMMETRY = 1e-3
 # The residual, relative to the matrix, that a solver may leave in double precision. It admits
-# iterative solvers and float32 inside; `require_distinct` then allows for what they left.
+# iterative solvers and float32 inside; `errors` then allows for what they left.
 RESIDUAL = 1e-5
 # Round-off splits a k-fold eigenvalue into a ring whose gaps are at most 2 pi times the
-# first-order error of each member. Two members' errors are added, so this covers it.
-RING = 4
-# A solver that mixes two eigenvectors by more than this share has not told them apart.
-MIXING = 1e-2
-# Multiplying by V^-1 magnifies round-off. Past this, fewer than three digits would be left.
-CANCELLATION = 1e-3
+# first-order error of each member. This covers it, even when only one of two members counts.
+RING = 8
 
 
 def adjoint(matrix: np.ndarray) -> np.ndarray:
     return matrix.conj().swapaxes(-1, -2)
 
 
-def hermitian_part(matrix: np.ndarray, eps: float) -> np.ndarray:
-    """`(A + A^H) / 2`, unless `A` is plainly not Hermitian."""
-    half = matrix / 2
-    lapse = np.abs(half - adjoint(half)) / _size(half)
-    if np.any(wrong := lapse > max(ASYMMETRY, 4 * eps)):
-        *batch, i, j = np.argwhere(wrong)[0].tolist()
+def hermitian_part(
+    matrix: Any, eps: float, name: str = "eigh", instead: str = "Use eig for a general matrix"
+) -> Any:
+    """`(A + A^H) / 2`, dense or sparse as `A` is, unless `A` is plainly not Hermitian."""
+    half, dense = matrix * 0.5, isinstance(matrix, np.ndarray)
+    mirrored = adjoint(half) if dense else half.conj().T
+    allowed = max(ASYMMETRY, 4 * eps) * (size_of(half) if dense else abs(half).max())
+    if (wrong := abs(half - mirrored) > allowed).sum():
+        *batch, i, j = (int(places[0]) for places in wrong.nonzero())
         raise ValueError(
-            f"eigh needs a Hermitian matrix, but A{[*batch, i, j]} = {matrix[*batch, i, j]:.6g} "
-            f"and A{[*batch, j, i]} = {matrix[*batch, j, i]:.6g}. Use eig for a general matrix, "
+            f"{name} needs a Hermitian matrix, but A{[*batch, i, j]} = {matrix[*batch, i, j]:.6g} "
+            f"and A{[*batch, j, i]} = {matrix[*batch, j, i]:.6g}. {instead}, "
             "or pass (A + A.mH) / 2 if its Hermitian part is what you mean."
         )
-    return half + adjoint(half)
+    return half + mirrored
 
 
 def in_order(values: np.ndarray, vectors: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray]:
@@ -82,7 +81,7 @@ def require_solution(
     matrix: np.ndarray, values: np.ndarray, vectors: np.ndarray, eps: float
 ) -> float:
     """The relative residual of one matrix's values and unit vectors. Refuses wrong ones."""
-    size, allowed = _size(matrix).item(), max(RESIDUAL, eps**0.5)
+    size, allowed = size_of(matrix).item(), max(RESIDUAL, eps**0.5)
     matrix, values = matrix / size, values / size
     norm = max(np.linalg.norm(matrix).item(), 1.0)
     residuals = np.linalg.norm(matrix @ vectors - vectors * values, axis=0) / norm
@@ -102,56 +101,31 @@ def require_solution(
     return float(residuals.max())
 
 
-def require_distinct(
-    matrix: np.ndarray, values: np.ndarray, vectors: np.ndarray, limits: Any, hermitian: bool
-) -> None:
-    """Refuse eigenpairs too close together to differentiate in the precision of `limits`, a finfo.
+def errors(
+    matrix: np.ndarray, values: np.ndarray, vectors: np.ndarray, left: np.ndarray, eps: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """How far each value may be off, and how much of each pair the solver left unseparated.
 
-    A change dA moves an eigenvalue by `w dA v`, where `w` is its row of `V^-1`. The error counts
-    the rounding of A and the solver's residual through that, so it grows with a sloppy solver,
-    and near a defective matrix, where round-off splits a repeated eigenvalue widely.
+    A change dA moves an eigenvalue by `w dA v`, where `w` is its row of `left`, which is `V^-1`.
+    The error counts the rounding of each entry of A and the solver's residual through that. So a
+    small eigenvalue of a small block has a small error, and one near a defect has a large one.
     """
-    size = _size(matrix)
-    matrix, scaled = matrix / size, values / size[..., 0]
-    gaps = np.abs(scaled[..., None, :] - scaled[..., None])
+    size = size_of(matrix)
+    matrix, values = matrix / size, values / size[..., 0]
     with np.errstate(over="ignore", invalid="ignore"):
-        left = adjoint(vectors) if hermitian else _inverse(vectors)
-        weights = np.abs(left) ** 2
-        spread = np.einsum("...ij,...ji->...i", weights, np.abs(matrix) ** 2 @ np.abs(vectors) ** 2)
+        moved = np.abs(matrix) ** 2 @ np.abs(vectors) ** 2
+        spread = np.sqrt(np.einsum("...ij,...ji->...i", np.abs(left) ** 2, moved))
         # Its diagonal is the error of each value, and the rest, over the gap, that of the vectors.
-        missed = np.abs(left @ (matrix @ vectors - vectors * scaled[..., None, :]))
-        errors = ROUND_OFF * limits.eps * np.sqrt(spread) + RING * missed.diagonal(0, -2, -1)
-        apart = (gaps > errors[..., None, :] + errors[..., None]) & (MIXING * gaps > missed)
-    apart &= gaps * size > limits.tiny  # Or dividing by it overflows.
-    if (repeated := np.triu(~(apart & apart.swapaxes(-1, -2)), 1)).any():
-        closest = np.where(repeated, gaps, np.inf).argmin()
-        *batch, i, j = (int(k) for k in np.unravel_index(closest, gaps.shape))
-        raise RuntimeError(
-            f"Eigenvalues {i} and {j} of A{batch or ''}, {values[*batch, i]:.6g} and "
-            f"{values[*batch, j]:.6g}, are repeated as far as the precision and the solver can "
-            "tell, and the derivative divides by their gap. Split them with a small perturbation "
-            "of A, use float64 if they are only close, or compute the loss without eigenpairs "
-            "(trace, torch.logdet, torch.linalg.matrix_exp)."
-        )
-    conditions = np.sqrt(weights.sum(-1))
-    if np.any(lost := limits.eps * conditions > CANCELLATION):
-        *batch, i = np.argwhere(lost)[0].tolist()
-        raise RuntimeError(
-            f"The eigenvectors of A{batch or ''} are nearly parallel (eigenvalue {i} has condition "
-            f"number {conditions[*batch, i]:.0e}), so the derivative would be lost in round-off. "
-            "Use float64, rescale A's rows and columns to similar sizes, or compute the loss "
-            "without eigenpairs."
-        )
+        missed = np.abs(left @ (matrix @ vectors - vectors * values[..., None, :]))
+        error = eps * (ROUND_OFF * spread + np.abs(values)) + RING * missed.diagonal(0, -2, -1)
+        return error * size[..., 0], missed * size
 
 
-def _inverse(vectors: np.ndarray) -> np.ndarray:
-    """`V^-1`, infinite for a matrix with parallel eigenvectors."""
-    singular = (np.linalg.slogdet(vectors).sign == 0)[..., None, None]
-    inverse = np.linalg.inv(np.where(singular, np.eye(vectors.shape[-1]), vectors))
-    return np.where(singular, np.inf, inverse)
+def gaps_of(values: np.ndarray) -> np.ndarray:
+    return np.abs(values[..., None, :] - values[..., None])
 
 
-def _size(matrix: np.ndarray) -> np.ndarray:
+def size_of(matrix: np.ndarray) -> np.ndarray:
     """The largest entry of each matrix, to divide by so that squares do not overflow."""
     largest = np.abs(matrix).max((-2, -1), keepdims=True, initial=0)
     return np.where(largest > 0, largest, 1)

@@ -1,0 +1,110 @@
+"""The lowest eigenpairs of a sparse matrix, with a gradient on its stored entries.
+
+The rule is `Eigh`'s. Its sum over the eigenvectors that were never computed is one sparse solve
+for each one that was, and only the stored entries of the n x n result are formed.
+"""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import scipy.sparse  # type: ignore[import-untyped]
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from extautograd.boundary import placement, require_tensor, to_array, to_tensor, widened
+from extautograd.functions.eig import Pair, over_gaps, pull_through_normalisation
+from extautograd.functions.eig_guard import guarded
+from extautograd.functions.eig_solver import not_finite
+from extautograd.functions.transforms import Rule, full_precision, uncompiled
+from extautograd.numerics import spectra
+from extautograd.numerics.lowest import Lowest
+
+
+@uncompiled
+def eigsh(A: Tensor, k: int, *, shift: float | None = None, strict: bool = True) -> Pair:
+    """The `k` lowest `values (k,)` and `vectors (n, k)` of a sparse Hermitian `A (n, n)`.
+
+    `A` is COO or CSR, with both triangles stored. Order, normalisation, repeats and `strict` are
+    as in `eigh`. `shift` is a number below the lowest eigenvalue, for ARPACK to start from.
+    Supports first derivatives in reverse mode.
+
+    >>> A = torch.tensor([[2.0, 1, 0], [1, 2, 0], [0, 0, 5]], requires_grad=True)
+    >>> eigsh(A.to_sparse(), 1)[0].sum().backward()
+    >>> A.grad[0]
+    tensor([ 0.5000, -0.5000,  0.0000])
+    """
+    _require_problem(A, k, shift)
+    A = (A if A.layout == torch.sparse_coo else A.to_sparse_coo()).coalesce()
+    entries, places = A.values(), A.indices()
+    return Eigsh.apply(entries, places, _solve(entries, places, len(A), int(k), shift), strict)
+
+
+class Eigsh(Function):
+    """`grad_A` is the Hermitian part of `(V grad_P + X) V^H`, where X lies outside V's span."""
+
+    @staticmethod
+    def forward(entries: Tensor, places: Tensor, lowest: Lowest, strict: bool) -> Pair:
+        return _like(entries, lowest.values), _like(entries, lowest.vectors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, Lowest, bool], output: Pair) -> None:
+        entries, places, lowest, ctx.strict = inputs
+        ctx.solver, ctx.norm = None, lowest.norm
+        ctx.beyond = Rule(lambda g, at: (_like(at[0], lowest.beyond(to_array(g[0]))),), "eigsh")
+        ctx.save_for_backward(entries, places, *output)
+
+    @staticmethod
+    def backward(ctx: Any, grad_L: Tensor, grad_V: Tensor) -> tuple[Any, None, None, None]:
+        entries, (i, j), L, V = ctx.saved_tensors
+        with full_precision(V):
+            pulled = pull_through_normalisation(V, grad_V)
+            M = V.mH @ pulled
+            M = guarded(ctx, (M - M.mH) / 2, (L.new_tensor(ctx.norm), L, V), (grad_L, grad_V))
+            grad_P = torch.diag_embed(grad_L) + over_gaps(M, L)
+            Y = V @ grad_P + ctx.beyond([pulled], [entries])[0]
+        columns = zip(Y.mT.contiguous(), V.mT.contiguous(), strict=True)
+        return (
+            sum(y[i] * v[j].conj() + v[i] * y[j].conj() for y, v in columns) / 2,
+            None,
+            None,
+            None,
+        )
+
+
+def _solve(entries: Tensor, places: Tensor, n: int, k: int, shift: float | None) -> Lowest:
+    numbers, where = widened(to_array(entries)), to_array(places)
+    if not (finite := np.isfinite(numbers)).all():
+        raise not_finite(where[:, finite.argmin()].tolist(), numbers[finite.argmin()])
+    precision, matrix = placement([entries])[0], scipy.sparse.csr_array((numbers, where), (n, n))
+    matrix = spectra.hermitian_part(
+        matrix, torch.finfo(precision).eps, "eigsh", "Store both triangles"
+    )
+    return Lowest(matrix, k, shift, torch.finfo(torch.promote_types(precision, torch.float32)).eps)
+
+
+def _like(entries: Tensor, array: np.ndarray) -> Tensor:
+    precision, device = placement([entries])
+    return to_tensor(array, torch.promote_types(precision, torch.float32), device)
+
+
+def _require_problem(A: Tensor, k: int, shift: float | None) -> None:
+    require_tensor(A, "A")
+    if A.layout not in (torch.sparse_coo, torch.sparse_csr) or A.dense_dim():
+        raise TypeError(
+            f"eigsh needs a sparse COO or CSR matrix of numbers, not layout {A.layout} with "
+            f"{A.dense_dim()} dense axes. Call .to_sparse(), or use eigh on a dense matrix."
+        )
+    if A.ndim != 2 or A.shape[0] != A.shape[1]:
+        raise ValueError(
+            f"eigsh needs one square matrix, not shape {tuple(A.shape)}. Loop over a batch."
+        )
+    if not isinstance(k, Integral) or not 1 <= k <= len(A):
+        raise ValueError(f"k must be a whole number from 1 to n = {len(A)}, not {k!r}.")
+    if shift is not None and not (isinstance(shift, Real) and math.isfinite(shift)):
+        raise ValueError(
+            f"shift must be a finite real number below the lowest eigenvalue, not {shift!r}. "
+            "Leave it out to have one found."
+        )

@@ -1,0 +1,188 @@
+"""Functions of a matrix, and their derivatives along a change `E` of it.
+
+For a Hermitian `A = V diag(L) V^H` the derivative is `V (D * (V^H E V)) V^H`, where
+`D[i, j] = (f(L[i]) - f(L[j])) / (L[i] - L[j])`, or `f'(L[i])` at a gap of zero. A general matrix
+may lack a basis of eigenvectors, so there it is the top right block of `f([[A, E], [0, A]])`.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.linalg  # type: ignore[import-untyped]
+
+from extautograd.numerics import spectra
+from extautograd.numerics.spectra import ROUND_OFF, adjoint, gaps_of
+
+NAMED: dict[str, Any] = {"exp": np.exp, "sqrt": np.emath.sqrt, "log": np.emath.log}
+Elementwise = Callable[[np.ndarray], np.ndarray]
+Choice = str | tuple[Elementwise, Elementwise]
+
+# Gauss's rule on [0, 1]. Eight points integrate 1 / (1 + t x) to round-off for |x| up to CLOSE.
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
+GAUSS = list(zip((_NODES + 1) / 2, _WEIGHTS / 2, strict=True))
+CLOSE = 0.25
+# A number that is uncertain by more than this share is not known well enough to divide by.
+DOUBT = 0.1
+_EPS64, _TINY = np.finfo(np.float64).eps, np.finfo(np.float64).tiny
+
+
+def evaluate(matrix: np.ndarray, f: Choice, eps: float, E: np.ndarray | None = None) -> np.ndarray:
+    """`f(A)` for `(..., n, n)` matrices known to `eps`, or its derivative along `E`."""
+    if not matrix.size:
+        return np.zeros_like(matrix if E is None else E)
+    with np.errstate(all="ignore"), warnings.catch_warnings():  # The results are tested instead.
+        warnings.simplefilter("ignore", scipy.linalg.LinAlgWarning)
+        if not isinstance(f, str):
+            name, instead = "A pair (f, df)", 'Use "exp", "sqrt" or "log" for a general matrix'
+            matrix = spectra.hermitian_part(matrix, eps, name, instead)
+            return _hermitian(matrix, f, max(eps, _EPS64), E, ())
+        diagonal = np.sqrt(np.abs(matrix.diagonal(0, -2, -1)))
+        sizes = np.abs(matrix) + diagonal[..., None] * diagonal[..., None, :]
+        hermitian = (np.abs(matrix - adjoint(matrix)) <= 4 * eps * sizes).all((-2, -1))
+        if hermitian.all():
+            return _hermitian(matrix / 2 + adjoint(matrix) / 2, f, eps, E, ())
+        results = [
+            (_hermitian if hermitian[index] else _general)(
+                matrix[index], f, eps, None if E is None else E[index], index
+            )
+            for index in np.ndindex(matrix.shape[:-2])
+        ]
+        return np.reshape(results, matrix.shape)
+
+
+def _hermitian(A: np.ndarray, f: Choice, eps: float, E: Any, index: tuple[int, ...]) -> np.ndarray:
+    L, V = np.linalg.eigh(A)
+    errors = spectra.errors(A, L, V, adjoint(V), eps)[0] if f != "exp" else 0 * L
+    if f in ("sqrt", "log"):
+        _require_smooth(A, f, L, errors, (np.abs(L) <= errors).any(-1), E is not None, index)
+    if E is None:
+        # Round-off must not make the root of a semidefinite matrix complex, or NaN.
+        L = np.where((L < 0) & (errors >= -L), 0, L)
+        return V * _apply(NAMED[f] if isinstance(f, str) else f[0], L)[..., None, :] @ adjoint(V)
+    D = _named_differences(L, f) if isinstance(f, str) else _differences(L, errors, *f)
+    return V @ (D * (adjoint(V) @ E @ V)) @ adjoint(V)
+
+
+def _named_differences(L: np.ndarray, f: str) -> np.ndarray:
+    """Divided differences, in forms that subtract no two nearly equal numbers."""
+    a, b, gaps = L[..., None], L[..., None, :], gaps_of(L)
+    if f == "exp":
+        return np.exp(np.maximum(a, b)) * np.where(gaps, -np.expm1(-gaps) / gaps, 1)
+    if f == "sqrt":
+        return 1 / (NAMED[f](a) + NAMED[f](b))
+    one_side = np.log1p(gaps / np.minimum(abs(a), abs(b))) / gaps * np.sign(a)
+    across = (NAMED[f](a) - NAMED[f](b)) / (a - b)
+    return np.where(gaps, np.where((a > 0) == (b > 0), one_side, across), 1 / a)
+
+
+def _differences(L: np.ndarray, errors: np.ndarray, f: Elementwise, df: Elementwise) -> np.ndarray:
+    """Divided differences of any f. Where the quotient cancels, the mean of df stands in for it."""
+    slopes = _apply(df, L)
+    below, above = (_apply(df, L + side * (errors + _TINY)) for side in (-1, 1))
+    scale = np.abs(slopes).max(-1, keepdims=True) + _TINY**0.5
+    if not (smooth := (np.abs(above - below) <= DOUBT * scale) & np.isfinite(slopes)).all():
+        *batch, i = np.argwhere(~smooth)[0].tolist()
+        raise RuntimeError(
+            f"f has no derivative at the eigenvalue {L[*batch, i]:.6g} of A{batch or ''}: df is "
+            "not finite there, or jumps within round-off of it. Shift A, or smooth f."
+        )
+    a, steps, heights = L[..., None], L[..., None, :] - L[..., None], _apply(f, L)
+    rise = heights[..., None, :] - heights[..., None]
+    mean = sum(weight * _apply(df, a + node * steps) for node, weight in GAUSS)
+    sizes, miss = np.abs(heights), np.abs(rise - mean * steps)
+    # The mean is the better where the two agree to round-off. An f that cancels inside, such as
+    # log(1 + x), has more of that than its size shows: then a df that is straight must vouch.
+    straight = abs(2 * mean - slopes[..., None] - slopes[..., None, :]) <= _EPS64**0.5 * abs(mean)
+    trusted = miss <= ROUND_OFF * _EPS64 * (sizes[..., None] + sizes[..., None, :])
+    trusted |= straight & (miss <= _EPS64**0.5 * sizes.max(-1)[..., None, None])
+    trusted |= np.abs(steps) <= errors[..., None] + errors[..., None, :]
+    return np.where(trusted, mean, rise / steps)
+
+
+def _apply(f: Elementwise, x: np.ndarray) -> np.ndarray:
+    y = np.asarray(f(x.copy()))
+    if y.shape not in ((), x.shape) or y.dtype.kind not in "biufc":
+        raise TypeError(
+            f"f and df must return a number for each number, but one returned {y.dtype} {y.shape} "
+            f"for an array {x.shape}. Pass functions that work entry by entry, as np.sin does."
+        )
+    return np.broadcast_to(y * 1.0, x.shape)
+
+
+def _general(A: np.ndarray, f: Any, eps: float, E: Any, index: tuple[int, ...]) -> np.ndarray:
+    n = len(A)
+    if E is not None and not np.isfinite(E).all():
+        return np.full_like(E, np.nan)
+    if f == "exp":  # Not expm, which cancels at close diagonal entries of a triangular matrix.
+        return scipy.linalg.expm_frechet(A, 0 * A if E is None else E)[E is not None]
+    # From the real Schur form, real eigenvalues come out exactly real, on one side of the cut.
+    T, Q = scipy.linalg.schur(A)
+    T, Q = (T, Q) if np.iscomplexobj(T) else scipy.linalg.rsf2csf(T, Q)
+    L = T.diagonal() + 0j  # Adding turns an imaginary part of -0 into 0.
+    singular = _singular(A, L, eps)
+    errors = ROUND_OFF * eps * np.full(n, np.abs(L).max())
+    if singular:
+        L = np.where((np.abs(L) <= errors) & (L.real <= 0), 0, L)
+    if f == "log" or E is not None or not singular:
+        _require_smooth(
+            A, f, L, np.minimum(errors, eps**0.5 * abs(L)), singular, E is not None, index
+        )
+    np.fill_diagonal(T, L)
+    scale = 1.0
+    if E is not None:  # Scaled so that E has no say in how many roots `_log` takes.
+        scale = np.abs(L).min() / (n * spectra.size_of(E).item())
+        T = np.block([[T, adjoint(Q) @ (scale * E) @ Q], [0 * T, T]])
+    result = Q @ (_log if f == "log" else scipy.linalg.sqrtm)(T)[:n, -n:] @ adjoint(Q) / scale
+    real = np.isrealobj(A) and np.isrealobj(E) and not ((L.real < 0) & (L.imag == 0)).any()
+    return result.real if real else result
+
+
+def _log(T: np.ndarray) -> Any:
+    """The logarithm of a triangular matrix. SciPy's logm draws from NumPy's global generator."""
+    eye, roots = np.eye(len(T)), 0
+    while CLOSE < np.abs(T - eye).sum(0).max() < np.inf:
+        T, roots = scipy.linalg.sqrtm(T), roots + 1
+    X = T - eye  # log(I + X) is the integral of X (I + t X)^-1 from 0 to 1.
+    solve = scipy.linalg.solve_triangular
+    return 2.0**roots * sum(w * solve(eye + t * X, X, check_finite=False) for t, w in GAUSS)
+
+
+def _singular(A: np.ndarray, L: np.ndarray, eps: float) -> Any:
+    """Whether rounding A's entries could undo its determinant, or its eigenvalues miss that."""
+    sign, logdet = np.linalg.slogdet(A)
+    if sign == 0 or not abs(np.log(np.abs(L)).sum() - logdet) < DOUBT:
+        return np.True_
+    return ~(ROUND_OFF * eps * np.linalg.norm(A * np.linalg.inv(A).T) < 1)
+
+
+def _require_smooth(
+    A: np.ndarray,
+    f: Any,
+    L: np.ndarray,
+    errors: np.ndarray,
+    singular: np.ndarray,
+    derivative: bool,
+    index: tuple[int, ...],
+) -> None:
+    """Refuse sqrt or log at their branch point, and a derivative where they jump."""
+    if singular.any() and (derivative or f == "log"):
+        where = [*index, *np.argwhere(singular)[0].tolist()]
+        raise (RuntimeError if derivative else ValueError)(
+            f"A{where or ''} is singular: an eigenvalue is zero as far as the precision can tell, "
+            f"so its {f} has no {'derivative' if derivative else 'value or derivative'}. Add a "
+            "small multiple of the identity, or use float64 if it is only ill-conditioned."
+        )
+    # A real matrix keeps a single real eigenvalue real. Any other can be pushed off the cut.
+    jumps = (L.real < 0) & (np.abs(L.imag) <= errors)
+    if derivative and jumps.any():
+        if np.isrealobj(A):
+            jumps &= (gaps_of(L) <= errors[..., None] + errors[..., None, :]).sum(-1) > 1
+        if jumps.any():
+            *batch, i = np.argwhere(jumps)[0].tolist()
+            raise RuntimeError(
+                f"The eigenvalue {L[*batch, i]:.6g} of A{[*index, *batch] or ''} lies on the "
+                f"negative axis, where {f} jumps, so there is no derivative. Shift A off that "
+                "axis. If A stays Hermitian, pass a pair (f, df) instead."
+            )
