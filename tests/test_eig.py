@@ -7,7 +7,7 @@ from helpers import COMPLEX, REAL, close, gradient, leaf, random, shapes, views
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
-from torch.func import jacfwd, jacrev, vmap
+from torch.func import vmap
 
 import extautograd as ea
 
@@ -164,9 +164,9 @@ def test_integer_matrices():
 
 
 def refused(solve, a, **settings):
-    values, vectors = solve(a, **settings)  # The values exist; only their derivative does not.
+    values, vectors = solve(a, **settings)  # These exist, but the loss depends on the basis.
     try:
-        (values.real.sum() + vectors.real.sum()).backward()
+        (values.real.sum() + vectors.real[0].sum()).backward()
     except RuntimeError as error:
         assert "are repeated" in str(error) or "nearly parallel" in str(error)
         return True
@@ -177,7 +177,7 @@ def refused(solve, a, **settings):
 @both
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex128])
 @pytest.mark.parametrize("solver", [None, in_float32])
-def test_repeated_eigenvalues_are_refused_and_distinct_ones_are_not(solve, dtype, solver):
+def test_a_basis_is_refused_at_repeated_eigenvalues_and_not_at_distinct_ones(solve, dtype, solver):
     for _ in range(30):
         assert refused(solve, with_spectrum(solve, [1, 1, 2, 4], dtype), solver=solver)
         assert refused(solve, with_spectrum(solve, [0, 0, 0, 4], dtype), solver=solver)
@@ -185,7 +185,7 @@ def test_repeated_eigenvalues_are_refused_and_distinct_ones_are_not(solve, dtype
 
 
 @both
-def test_plain_repeats_are_refused(solve):
+def test_a_basis_is_refused_at_plain_repeats(solve):
     for a in (torch.eye(3), torch.zeros(2, 2), torch.ones(6, 6), torch.tensor([1.0, 1, 2]).diag()):
         assert refused(solve, a.double().requires_grad_())
 
@@ -226,14 +226,6 @@ def test_close_and_badly_scaled_eigenvalues_are_resolved(solve):
     assert not refused(solve, with_spectrum(solve, [1, 1 + 1e-9, 2]))
     assert not refused(solve, matrix(solve, 200, dtype=torch.float32))
     assert not refused(ea.eig, leaf([[0, 1], [-1e18, 0]]))
-
-
-@both
-@pytest.mark.parametrize("transform", [jacrev, jacfwd, lambda f: vmap(jacrev(f))])
-def test_the_refusal_holds_under_transforms(solve, transform):
-    batch = torch.tensor([[1.0, 2, 3], [5, 5, 3]]).diag_embed()
-    with pytest.raises(RuntimeError, match=r"Eigenvalues 1 and 2 of A(\[1\])?, 5.* perturbation"):
-        transform(lambda a: solve(a)[0].real)(batch)
 
 
 @pytest.mark.parametrize("solve", [ea.eig, ea.eigh, ea.Eig.apply, ea.Eigh.apply])

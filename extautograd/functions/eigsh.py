@@ -5,6 +5,7 @@ for each one that was, and only the stored entries of the n x n result are forme
 """
 
 import math
+import warnings
 from numbers import Integral, Real
 from typing import Any
 
@@ -18,9 +19,11 @@ from extautograd.boundary import placement, require_tensor, to_array, to_tensor,
 from extautograd.functions.eig import Pair, over_gaps, pull_through_normalisation
 from extautograd.functions.eig_guard import guarded
 from extautograd.functions.eig_solver import not_finite
-from extautograd.functions.transforms import Rule, full_precision, uncompiled
+from extautograd.functions.transforms import full_precision, uncompiled
 from extautograd.numerics import spectra
 from extautograd.numerics.lowest import Lowest
+
+LARGE = 5000  # From here on, one dense matrix takes 200 MB.
 
 
 @uncompiled
@@ -37,6 +40,12 @@ def eigsh(A: Tensor, k: int, *, shift: float | None = None, strict: bool = True)
     tensor([ 0.5000, -0.5000,  0.0000])
     """
     _require_problem(A, k, shift)
+    if len(A) > LARGE and type(A.grad_fn).__name__.startswith("SparseCompressedTensor"):
+        warnings.warn(
+            f"torch.sparse_csr_tensor's own backward can form a dense {len(A)} x {len(A)} matrix. "
+            "Build A with torch.sparse_coo_tensor instead.",
+            stacklevel=3,
+        )
     A = (A if A.layout == torch.sparse_coo else A.to_sparse_coo()).coalesce()
     entries, places = A.values(), A.indices()
     return Eigsh.apply(entries, places, _solve(entries, places, len(A), int(k), shift), strict)
@@ -51,20 +60,22 @@ class Eigsh(Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, Lowest, bool], output: Pair) -> None:
-        entries, places, lowest, ctx.strict = inputs
-        ctx.solver, ctx.norm = None, lowest.norm
-        ctx.beyond = Rule(lambda g, at: (_like(at[0], lowest.beyond(to_array(g[0]))),), "eigsh")
-        ctx.save_for_backward(entries, places, *output)
+        _, places, ctx.lowest, ctx.strict = inputs
+        ctx.solver = None
+        ctx.save_for_backward(places, *output)
 
     @staticmethod
     def backward(ctx: Any, grad_L: Tensor, grad_V: Tensor) -> tuple[Any, None, None, None]:
-        entries, (i, j), L, V = ctx.saved_tensors
+        _refuse_graph()
+        (i, j), L, V = ctx.saved_tensors
         with full_precision(V):
             pulled = pull_through_normalisation(V, grad_V)
             M = V.mH @ pulled
-            M = guarded(ctx, (M - M.mH) / 2, (L.new_tensor(ctx.norm), L, V), (grad_L, grad_V))
+            M = guarded(
+                ctx, (M - M.mH) / 2, (L.new_tensor(ctx.lowest.norm), L, V), (grad_L, grad_V)
+            )
             grad_P = torch.diag_embed(grad_L) + over_gaps(M, L)
-            Y = V @ grad_P + ctx.beyond([pulled], [entries])[0]
+            Y = V @ grad_P + _beyond(ctx.lowest, pulled)
         columns = zip(Y.mT.contiguous(), V.mT.contiguous(), strict=True)
         return (
             sum(y[i] * v[j].conj() + v[i] * y[j].conj() for y, v in columns) / 2,
@@ -83,6 +94,20 @@ def _solve(entries: Tensor, places: Tensor, n: int, k: int, shift: float | None)
         matrix, torch.finfo(precision).eps, "eigsh", "Store both triangles"
     )
     return Lowest(matrix, k, shift, torch.finfo(torch.promote_types(precision, torch.float32)).eps)
+
+
+@uncompiled
+def _beyond(lowest: Lowest, grad_V: Tensor) -> Tensor:
+    return _like(grad_V, lowest.beyond(to_array(grad_V)))
+
+
+def _refuse_graph() -> None:
+    """Refusing later is too late: torch's sparse tensors cut the graph, and a Hessian is zero."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            "eigsh has no second derivative, so it refuses create_graph=True. Take finite "
+            "differences of the gradient, or use eigh on a dense matrix."
+        )
 
 
 def _like(entries: Tensor, array: np.ndarray) -> Tensor:

@@ -123,18 +123,19 @@ def _general(A: np.ndarray, f: Any, eps: float, E: Any, index: tuple[int, ...]) 
     L = T.diagonal() + 0j  # Adding turns an imaginary part of -0 into 0.
     singular = _singular(A, L, eps)
     errors = ROUND_OFF * eps * np.full(n, np.abs(L).max())
-    if singular:
-        L = np.where((np.abs(L) <= errors) & (L.real <= 0), 0, L)
-    if f == "log" or E is not None or not singular:
-        _require_smooth(
-            A, f, L, np.minimum(errors, eps**0.5 * abs(L)), singular, E is not None, index
-        )
+    if singular:  # Round-off must not make the root complex, nor leave it a 0 / 0.
+        zeros = np.abs(L) <= errors
+        L = np.where(zeros, np.maximum(np.abs(L), (zeros.sum() > 1) * errors / ROUND_OFF), L)
+    errors += 4 * eps**0.5 * np.abs(L)  # A defective eigenvalue splits this widely.
+    _require_smooth(A, f, L, errors, singular, E is not None, index)
     np.fill_diagonal(T, L)
     scale = 1.0
     if E is not None:  # Scaled so that E has no say in how many roots `_log` takes.
         scale = np.abs(L).min() / (n * spectra.size_of(E).item())
         T = np.block([[T, adjoint(Q) @ (scale * E) @ Q], [0 * T, T]])
     result = Q @ (_log if f == "log" else scipy.linalg.sqrtm)(T)[:n, -n:] @ adjoint(Q) / scale
+    if singular and spectra.size_of(result) ** 2 * eps**0.5 > DOUBT**2 * spectra.size_of(A):
+        return np.full_like(A, np.nan)  # So large a root is round-off's, where A itself has none.
     real = np.isrealobj(A) and np.isrealobj(E) and not ((L.real < 0) & (L.imag == 0)).any()
     return result.real if real else result
 

@@ -4,6 +4,7 @@ ARPACK finds the largest eigenvalues of `(A - shift)^-1`. With the shift below t
 are the lowest of A, and they come quickly if the shift is close.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,9 @@ SHIFTS = 12  # Each new shift is about thirty times closer, so this spans every 
 RESTARTS = 30  # A shift that needs more of ARPACK's restarts is worth replacing.
 BASIS = 20  # ARPACK keeps at least this many vectors, so a smaller matrix has no use for it.
 ROUGH = 1e-3  # The tolerance of a solve that only has to say roughly where an eigenvalue lies.
-STEPS = 1000  # Conjugate gradients usually take 10 to 20.
+STEPS = 5000  # Conjugate gradients usually take 10 to 20.
+MARGIN = 1e-8  # How far a first shift stays below a bound, as a share of the matrix's norm.
+Ritz = tuple[np.ndarray, np.ndarray, np.ndarray, bool]
 _EPS64 = float(np.finfo(np.float64).eps)
 
 
@@ -27,9 +30,9 @@ class Lowest:
         sums, diagonal = abs(matrix).sum(1), matrix.diagonal().real
         self.norm = float(sums.max()) or 1.0
         self._matrix, self._eps = matrix / self.norm, eps  # From here on, the norm is 1.
-        self._rng = np.random.default_rng(0)
+        self._rng, self._restarts = np.random.default_rng(0), RESTARTS
         # No eigenvalue lies below Gershgorin's bound, but one may lie on it.
-        bound = (diagonal + abs(diagonal) - sums).min() / self.norm - _EPS64**0.5
+        bound = (diagonal + abs(diagonal) - sums).min() / self.norm - MARGIN
         if shift is None or shift / self.norm <= bound:
             self._factor(bound, proven=True)
         elif not self._factor(shift / self.norm):
@@ -60,12 +63,12 @@ class Lowest:
                 result[:, j] = 0 * size  # Zero, or the NaN that came from upstream.
                 continue
             # Outside that span, A - value is positive definite, and close to A - shift.
-            system = self._outside(V, lambda x, value=value: self._matrix @ x - value * x)
+            system = _outside(V, lambda x, value=value: self._matrix @ x - value * x, 1)
             side = _without(
                 V, _without(V, grad / size)
             )  # Twice, as the first may leave only noise.
             x, failed = linalg.cg(
-                system, side, rtol=1e-14, maxiter=STEPS, M=self._outside(V, self._solve)
+                system, side, rtol=1e-14, maxiter=STEPS, M=_outside(V, self._solve, 1)
             )
             if failed:
                 raise RuntimeError(
@@ -78,50 +81,53 @@ class Lowest:
     def _search(self, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Values, vectors and errors of the k lowest pairs, and of the next if it is near."""
         none = np.empty((self._matrix.shape[0], 0), self._matrix.dtype)
-        for _ in range(SHIFTS):
-            try:
-                values, vectors, errors, solved = self._complete(k, self._arpack(k, none, 0))
+        with suppress(linalg.ArpackError):
+            for _ in range(SHIFTS):
+                try:
+                    values, vectors, errors, solved = self._complete(k, self._arpack(k, none, 0))
+                except linalg.ArpackError:
+                    low, *_, high = self._ritz(self._arpack(k + 1, none, ROUGH))[0]
+                    if (distance := low - self._shift) > high - low:
+                        # The last is for a semidefinite matrix, which is often far above its bound.
+                        shifts = low - 0.03 * distance, low - 0.3 * distance, -MARGIN
+                        any(self._shift < s < low and self._factor(s) for s in sorted(shifts)[::-1])
+                    elif self._restarts == RESTARTS:  # No shift would do better.
+                        self._restarts *= RESTARTS
+                    else:
+                        break
+                    continue
                 if solved:
                     return values, vectors, errors
                 # So close a shift let the lowest pair drown the others.
                 self._factor(values[0] - max(values[-1] - values[0], values[0] - self._shift))
-            except linalg.ArpackError:
-                try:
-                    top = self._ritz(self._arpack(1, none, ROUGH))[0][0]
-                except linalg.ArpackError:
-                    break
-                any(self._factor(top - part * (top - self._shift)) for part in (0.03, 0.3))
         raise RuntimeError(
             f"ARPACK did not converge on the {k} lowest eigenpairs. Pass a shift just below the "
             "lowest eigenvalue, or a k that ends at a wider gap."
         )
 
-    def _complete(
-        self, k: int, basis: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
+    def _complete(self, k: int, basis: np.ndarray) -> Ritz:
         """Look outside `basis` for what ARPACK missed: it sees a repeat only through round-off."""
         values, vectors, errors, solved = self._ritz(basis)
         while solved and k < len(basis):
-            last, found = values[k - 1], vectors[:, :k]
+            before, found = values[:k], vectors[:, :k]
             (following,), *_ = self._ritz(self._arpack(1, found, ROUGH))
-            if following - last > 10 * ROUGH * (following - self._shift) + 4 * errors.max():
+            if following - before[-1] > 10 * ROUGH * (following - self._shift) + 4 * errors.max():
                 break
-            values, vectors, errors, solved = self._ritz(
-                np.hstack([found, self._arpack(1, found, 0)])
-            )
-            if values[:k].sum() >= self._ritz(found)[0].sum() - errors.sum():
+            basis = np.hstack([found, self._arpack(1, found, 0)])
+            values, vectors, errors, solved = self._ritz(basis)
+            if (before - values[:k]).max() <= errors.max():
                 break
         return values, vectors, errors, solved
 
     def _arpack(self, k: int, found: np.ndarray, tolerance: float) -> np.ndarray:
         """The k lowest vectors outside the span of `found`."""
-        n, inverse = len(found), self._outside(found, self._solve)
+        n, inverse = len(found), _outside(found, self._solve, 0)
         if n <= max(BASIS, 2 * k + 1):
             return np.linalg.eigh(inverse @ np.eye(n, dtype=found.dtype))[1][:, -k:]
         start = inverse @ self._rng.standard_normal(n).astype(found.dtype)
-        return linalg.eigsh(inverse, k, v0=start, tol=tolerance, maxiter=RESTARTS)[1]
+        return linalg.eigsh(inverse, k, v0=start, tol=tolerance, maxiter=self._restarts)[1]
 
-    def _ritz(self, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
+    def _ritz(self, basis: np.ndarray) -> Ritz:
         """The best pairs in a span, their errors, and whether they are right to round-off."""
         basis = np.linalg.qr(basis).Q  # ARPACK's complex vectors need not be orthogonal.
         values, turn = np.linalg.eigh(adjoint(basis) @ (self._matrix @ basis))
@@ -144,15 +150,15 @@ class Lowest:
             return True
         return False
 
-    def _outside(self, span: np.ndarray, apply: Any) -> Any:
-        """`apply` as an operator on the space outside `span`."""
 
-        def run(x: np.ndarray) -> np.ndarray:
-            return _without(span, apply(_without(span, x)))
+def _outside(span: np.ndarray, apply: Any, inside: float) -> Any:
+    """The operator that is `apply` outside `span`, and multiplies by `inside` within it."""
 
-        return linalg.LinearOperator(
-            self._matrix.shape, run if span.size else apply, dtype=span.dtype
-        )
+    def run(x: np.ndarray) -> np.ndarray:
+        outer = _without(span, x)
+        return _without(span, apply(outer)) + inside * (x - outer)
+
+    return linalg.LinearOperator((len(span),) * 2, run if span.size else apply, dtype=span.dtype)
 
 
 def _without(span: np.ndarray, x: np.ndarray) -> np.ndarray:
