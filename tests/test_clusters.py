@@ -8,7 +8,7 @@ import pytest
 import scipy.linalg
 import torch
 from helpers import close, gradient, leaf
-from torch.autograd.functional import hessian
+from torch.autograd.functional import hessian, jacobian
 from torch.func import jacfwd, jacrev, jvp, vmap
 
 import extautograd as ea
@@ -304,3 +304,15 @@ def test_a_slight_defect_is_refused(coupling):
 def test_nan_from_upstream_is_passed_on(solve):
     a = leaf(np.diag([1, 1, 2.0]))
     assert gradient(lambda a: sum(x.real.sum() for x in solve(a)) * torch.nan, a).isnan().all()
+
+
+@both
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_the_old_batching_works_where_no_gap_is_small(solve, strategy):
+    def slopes(*values, **settings):
+        a = leaf(np.diag(values))
+        return jacobian(lambda a: solve(a)[0].real, a, vectorize=True, **settings)
+
+    close(slopes(1, 2, strategy=strategy), [np.diag([1, 0]).tolist(), np.diag([0, 1]).tolist()])
+    with pytest.raises(NotImplementedError, match=r"vectorize=True.*jacrev"):
+        slopes(1, 1.001)

@@ -142,8 +142,9 @@ def test_the_same_pairs_as_eigh_even_within_a_cluster():
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
-def test_a_sparse_leaf_gets_a_sparse_gradient(layout):
-    a = torch.tensor(line(30).toarray()).to_sparse(layout=layout).requires_grad_()
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_a_sparse_leaf_gets_a_sparse_gradient(layout, dtype):
+    a = torch.tensor(line(30).toarray(), dtype=dtype).to_sparse(layout=layout).requires_grad_()
     ea.eigsh(a, 1)[0].sum().backward()
     mode = np.sin(np.arange(1, 31) * np.pi / 31) * (2 / 31) ** 0.5
     assert a.grad.layout == layout
@@ -255,6 +256,12 @@ def test_compile_checkpoint_and_autocast():
     close(gradient(lambda x: checkpoint(loss, x, use_reentrant=False), entries), want, 1e-7)
     with torch.autocast("cpu"):
         close(gradient(loss, entries), want, 1e-7)
+
+
+def test_torch_func_is_refused_with_the_way_out():
+    a = tensor(line(5)).detach()
+    with pytest.raises(NotImplementedError, match=r"torch\.autograd\.grad"):
+        torch.func.grad(lambda x: x * ea.eigsh(a, 1)[0].sum())(torch.tensor(1.0))
 
 
 def test_outputs_are_freed_without_the_garbage_collector():

@@ -15,6 +15,7 @@ from extautograd.functions.transforms import (
     batch_first,
     differentiable_jvp,
     transforms_active,
+    uncompiled,
 )
 from extautograd.numerics import clusters, spectra, verdicts
 
@@ -34,10 +35,13 @@ def guarded(ctx: Any, M: Tensor, point: Sequence[Tensor], grads: Sequence[Tensor
     `point` is `(A, L, V)`, and `V^-1` too unless A is Hermitian. `grads` is `(grad_L, grad_V)`, or
     empty in forward mode. For a part of the spectrum, the matrix's norm stands in for A.
     """
-    # An `if` on tensor values fails under torch.func, so the tests run outside torch.
     plain = not transforms_active()
-    test = Rule(partial(_test, ctx.strict, ctx.solver is not None, plain), "eig", stacks=True)
-    drop, first_only = test([X.detach() for X in (M, *grads)], [X.detach() for X in point])
+    test = partial(_test, ctx.strict, ctx.solver is not None, plain)
+    if plain:
+        drop, first_only = test((M, *grads), point)
+    else:  # An `if` on tensor values fails under torch.func, so there the tests need a Rule.
+        rule = Rule(test, "eig", stacks=True)
+        drop, first_only = rule([X.detach() for X in (M, *grads)], [X.detach() for X in point])
     if drop is None:
         return M
     if torch.is_grad_enabled() or forward_ad._current_level >= 0 or not plain:
@@ -45,6 +49,7 @@ def guarded(ctx: Any, M: Tensor, point: Sequence[Tensor], grads: Sequence[Tensor
     return M - M.detach() * drop  # An entry that is zero here may still have a slope.
 
 
+@uncompiled
 def _test(
     strict: bool, own_solver: bool, plain: bool, directions: Sequence[Any], point: Sequence[Any]
 ) -> tuple[Tensor | None, Tensor | None]:

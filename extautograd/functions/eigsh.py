@@ -19,7 +19,7 @@ from extautograd.boundary import placement, require_tensor, to_array, to_tensor,
 from extautograd.functions.eig import Pair, over_gaps, pull_through_normalisation
 from extautograd.functions.eig_guard import guarded
 from extautograd.functions.eig_solver import not_finite
-from extautograd.functions.transforms import full_precision, uncompiled
+from extautograd.functions.transforms import full_precision, transforms_active, uncompiled
 from extautograd.numerics import spectra
 from extautograd.numerics.lowest import Lowest
 
@@ -46,8 +46,7 @@ def eigsh(A: Tensor, k: int, *, shift: float | None = None, strict: bool = True)
             "Build A with torch.sparse_coo_tensor instead.",
             stacklevel=3,
         )
-    A = (A if A.layout == torch.sparse_coo else A.to_sparse_coo()).coalesce()
-    entries, places = A.values(), A.indices()
+    entries, places = _stored(A)
     return Eigsh.apply(entries, places, _solve(entries, places, len(A), int(k), shift), strict)
 
 
@@ -85,6 +84,15 @@ class Eigsh(Function):
         )
 
 
+def _stored(A: Tensor) -> Pair:
+    """The stored entries, and their rows and columns."""
+    if A.layout == torch.sparse_coo:
+        A = A.coalesce()
+        return A.values(), A.indices()
+    rows = torch.repeat_interleave(A.crow_indices().diff())  # to_sparse_coo refuses complex grads.
+    return A.values(), torch.stack([rows, A.col_indices()]).long()
+
+
 def _solve(entries: Tensor, places: Tensor, n: int, k: int, shift: float | None) -> Lowest:
     numbers, where = widened(to_array(entries)), to_array(places)
     if not (finite := np.isfinite(numbers)).all():
@@ -117,6 +125,11 @@ def _like(entries: Tensor, array: np.ndarray) -> Tensor:
 
 def _require_problem(A: Tensor, k: int, shift: float | None) -> None:
     require_tensor(A, "A")
+    if transforms_active():
+        raise NotImplementedError(
+            "torch.func does not support sparse tensors. Use backward or torch.autograd.grad, and "
+            "a loop in place of vmap."
+        )
     if A.layout not in (torch.sparse_coo, torch.sparse_csr) or A.dense_dim():
         raise TypeError(
             f"eigsh needs a sparse COO or CSR matrix of numbers, not layout {A.layout} with "

@@ -5,7 +5,6 @@ For a Hermitian `A = V diag(L) V^H` the derivative is `V (D * (V^H E V)) V^H`, w
 may lack a basis of eigenvectors, so there it is the top right block of `f([[A, E], [0, A]])`.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -32,8 +31,7 @@ def evaluate(matrix: np.ndarray, f: Choice, eps: float, E: np.ndarray | None = N
     """`f(A)` for `(..., n, n)` matrices known to `eps`, or its derivative along `E`."""
     if not matrix.size:
         return np.zeros_like(matrix if E is None else E)
-    with np.errstate(all="ignore"), warnings.catch_warnings():  # The results are tested instead.
-        warnings.simplefilter("ignore", scipy.linalg.LinAlgWarning)
+    with np.errstate(all="ignore"):  # The results are tested instead.
         if not isinstance(f, str):
             name, instead = "A pair (f, df)", 'Use "exp", "sqrt" or "log" for a general matrix'
             matrix = spectra.hermitian_part(matrix, eps, name, instead)
@@ -133,18 +131,30 @@ def _general(A: np.ndarray, f: Any, eps: float, E: Any, index: tuple[int, ...]) 
     if E is not None:  # Scaled so that E has no say in how many roots `_log` takes.
         scale = np.abs(L).min() / (n * spectra.size_of(E).item())
         T = np.block([[T, adjoint(Q) @ (scale * E) @ Q], [0 * T, T]])
-    result = Q @ (_log if f == "log" else scipy.linalg.sqrtm)(T)[:n, -n:] @ adjoint(Q) / scale
+    result = Q @ (_log if f == "log" else _sqrt)(T)[:n, -n:] @ adjoint(Q) / scale
     if singular and spectra.size_of(result) ** 2 * eps**0.5 > DOUBT**2 * spectra.size_of(A):
         return np.full_like(A, np.nan)  # So large a root is round-off's, where A itself has none.
     real = np.isrealobj(A) and np.isrealobj(E) and not ((L.real < 0) & (L.imag == 0)).any()
     return result.real if real else result
 
 
+def _sqrt(T: np.ndarray) -> np.ndarray:
+    """The root of a triangular matrix, by halves. SciPy's sqrtm loses digits in some versions."""
+    if (half := len(T) // 2) == 0:
+        return np.sqrt(T)
+    R = np.zeros_like(T)
+    R[:half, :half] = first = _sqrt(T[:half, :half])
+    R[half:, half:] = second = _sqrt(T[half:, half:])
+    corner, scale, singular = scipy.linalg.lapack.ztrsyl(first, second, T[:half, half:])
+    R[:half, half:] = np.nan if singular else corner / scale
+    return R
+
+
 def _log(T: np.ndarray) -> Any:
     """The logarithm of a triangular matrix. SciPy's logm draws from NumPy's global generator."""
     eye, roots = np.eye(len(T)), 0
     while CLOSE < np.abs(T - eye).sum(0).max() < np.inf:
-        T, roots = scipy.linalg.sqrtm(T), roots + 1
+        T, roots = _sqrt(T), roots + 1
     X = T - eye  # log(I + X) is the integral of X (I + t X)^-1 from 0 to 1.
     solve = scipy.linalg.solve_triangular
     return 2.0**roots * sum(w * solve(eye + t * X, X, check_finite=False) for t, w in GAUSS)

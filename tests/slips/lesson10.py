@@ -1,0 +1,20 @@
+ANSWERS = {
+    "10.overlap": "overlap",
+    "10.root_differences": "root_differences",
+    "10.stored_entries": "entries_backward",
+}
+ROOTS, QUOTIENT = "1 / (roots + roots[:, None])", "((roots - roots[:, None]) / (L - L[:, None]))"
+ENTRIES = "(y[rows] * v[cols] + v[rows] * y[cols]) / 2"
+SLIPS = [
+    ("10.overlap", {"1:3": "1:2"}, "one vector of the pair"),
+    ("10.overlap", {"1:3": ":2"}, "columns 1 and 2"),
+    ("10.overlap", {"1:3": ":"}, "every column"),
+    ("10.overlap", {".square().sum()": ".sum().square()"}, "Square first"),
+    ("10.overlap", {".square()": ".abs()"}, "Absolute values"),
+    ("10.root_differences", {ROOTS: QUOTIENT}, "0 / 0"),
+    ("10.root_differences", {ROOTS: QUOTIENT + ".where(L != L[:, None], 0.5 / roots)"}, "digits"),
+    ("10.root_differences", {"1 / (": "2 / ("}, "times 2"),
+    ("10.stored_entries", {ENTRIES: "y[rows] * v[cols]"}, "its transpose"),
+    ("10.stored_entries", {" / 2": ""}, "times 2"),
+    ("10.stored_entries", {ENTRIES: "(y.outer(v) + v.outer(y))[rows, cols] / 2"}, "whole matrix"),
+]
