@@ -57,9 +57,12 @@ def _test(
     (M, *grads), (A, L, V, *V_inv) = directions, point
     values, limits = to_array(L), torch.finfo(L.dtype)
     size = np.abs(values).max(-1, initial=0) if A.ndim else to_array(A)
+    inspect = values.size and (V_inv or own_solver)  # LAPACK's Hermitian vectors need no test.
+    if plain and not inspect and (np.diff(values) > verdicts.NEAR * size[..., None]).all():
+        return None, None
     conditions = np.ones(values.shape)
     with np.errstate(all="ignore"):  # A NaN from upstream is for the result to carry on.
-        if values.size and (V_inv or own_solver):
+        if inspect:
             matrix, vectors = to_array(A), to_array(V)
             left = to_array(V_inv[0]) if V_inv else spectra.adjoint(vectors)
             conditions = np.linalg.norm(left, axis=-1)

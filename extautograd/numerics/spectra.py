@@ -62,9 +62,11 @@ def normalised(vectors: np.ndarray, eps: float) -> np.ndarray:
     largest = sizes.max(-2, keepdims=True)
     # Of entries that tie but for round-off take the first, so that solvers agree.
     pivot = np.argmax(sizes >= largest * (1 - eps**TIED_DIGITS), axis=-2, keepdims=True)
-    vectors = vectors / np.take_along_axis(vectors, pivot, -2)
-    np.put_along_axis(vectors, pivot, 1, -2)  # Complex z / z can miss 1 by a rounding.
-    return vectors / np.linalg.norm(vectors, axis=-2, keepdims=True)
+    pivots = np.take_along_axis(vectors, pivot, -2)
+    heights = 1 / np.linalg.norm(sizes / np.abs(pivots), axis=-2, keepdims=True)
+    vectors = vectors * (heights / pivots)
+    np.put_along_axis(vectors, pivot, heights, -2)  # Complex z / z can miss 1 by a rounding.
+    return vectors
 
 
 def orthonormal(vectors: np.ndarray, real: bool) -> np.ndarray:

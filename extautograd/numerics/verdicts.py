@@ -84,6 +84,9 @@ class Spectrum:
         self, M: np.ndarray, grad_L: np.ndarray, grad_V: np.ndarray, strict: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """The entries of M to drop, and those that rule out a second derivative."""
+        loudest = self.eps * (ROUND_OFF + 2 * self.conditions.max()) * np.linalg.norm(grad_V)
+        if not self.repeats.any() and (np.abs(M[..., self.near]) > loudest).all():
+            return self.repeats, self.repeats  # The usual case: no slope is near to being noise.
         slopes, top = np.abs(M), np.abs(grad_V).max((-2, -1), keepdims=True) + np.finfo(float).tiny
         pulls = top * np.linalg.norm(grad_V * (1 / top), axis=-2, keepdims=True)
         # The loss's own arithmetic rounds each column of its gradient.
