@@ -51,7 +51,7 @@ def main() -> None:
     for side in (100, 317):  # A process each, since a process's peak never falls.
         subprocess.run([sys.executable, __file__, str(side)], check=True)
     ours = partial(gradient, drum(40))
-    compare("eigsh / dense eigh, n = 1,600", ours, partial(ours, dense=True), rounds=2)
+    compare("dense eigh / eigsh, n = 1,600", partial(ours, dense=True), ours, rounds=2)
 
 
 if __name__ == "__main__":
