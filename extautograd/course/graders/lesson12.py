@@ -34,7 +34,7 @@ def gauss_newton(answer: Callable[..., Any]) -> None:
     got = answer(J.clone(), y.clone(), measured.clone())
     if not isinstance(got, torch.Tensor) or got.shape != (3,):
         raise Wrong("Return a tensor with one number for each parameter: lstsq's .solution.")
-    if abs(got[1]) < 1e-6:
+    if abs(got[0]) < 1e-6:
         raise Wrong("lstsq dropped the small columns. Divide each by its length first.")
     mistakes = {
         "That moves away. The readings must change by measured - y.": -move,
