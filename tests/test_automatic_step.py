@@ -59,6 +59,18 @@ CASES = {  # function, derivative, points, digits
         LOG(1e-6, 3, 6),
         4.5,
     ),
+    "float16 in one factor": (
+        lambda x: x * float(np.sin(np.float16(x))),
+        lambda x: np.sin(x) + x * np.cos(x),
+        LINEAR(0.3, 1.3, 9),
+        2,
+    ),
+    "8 bits in one term": (
+        lambda x: x + eight_bits(np.sin(x)),
+        lambda x: 1 + np.cos(x),
+        LINEAR(-0.9, 1, 7),
+        1.5,
+    ),
     "four digits": (lambda x: float(f"{np.exp(x):.4g}"), np.exp, LINEAR(-3, 3, 5), 2),
     "8 bits": (lambda x: eight_bits(np.sin(x)), np.cos, LINEAR(-1, 1, 7), 1.5),
     "noise": (lambda x: np.sin(x) + 1e-6 * jitter(x), np.cos, [1e-20, *LINEAR(-1, 1, 4)], 4),
@@ -109,17 +121,22 @@ def test_a_true_zero_gives_no_warning(fn):
     close(gradient(ea.finite_difference(fn), leaf(0.0)), 0)
 
 
-def test_each_output_gets_its_own_step_and_an_unused_input_a_zero():
-    f = ea.finite_difference(lambda x: [np.sin(1000 * x[0]), eight_bits(np.sin(x[0])), 7])
+def test_an_unused_input_of_an_exact_function_gets_a_plain_zero():
+    f = ea.finite_difference(lambda x: x[0] ** 2)
+    for x in ([3.0, 1.0], [0.0, 1.0], [3.1, 1.0]):
+        close(gradient(f, leaf(x)), [2 * x[0], 0], 1e-9)
+
+
+def test_each_output_gets_its_own_step():
+    f = ea.finite_difference(lambda x: [np.sin(1000 * x[0]), eight_bits(np.sin(x[0])), 0])
     for _ in range(2):  # No one step serves both, so none is remembered.
-        got = jacrev(f)(leaf([0.7, 1.0]))
-        close(got[:, 1], [0, 0, 0], 0)
+        got = jacrev(f)(leaf([0.7]))
         close(got[0, 0], 1000 * np.cos(700), 1e-9)
         close(got[1:, 0], [np.cos(0.7), 0], 0.02)
 
 
 def test_smooth_functions_are_probed_near_x_and_on_its_side_of_zero():
-    for fn, x, far in [(np.exp, 1.0, 0.01), (np.sqrt, 1e-8, 1e-9), (lambda x: 3 * x, 1e-9, 1e-5)]:
+    for fn, x, far in [(np.exp, 1.0, 0.02), (np.sqrt, 1e-8, 1e-9), (lambda x: 3 * x, 1e-9, 1e-3)]:
         fn = recording(fn)
         gradient(ea.finite_difference(fn), leaf(x))
         assert all(probe > 0 and abs(probe - x) < far for (probe,) in fn.calls)
@@ -169,6 +186,29 @@ def test_an_output_that_nothing_moves(flat):
     for _ in range(2):
         with pytest.warns(ea.EstimateWarning, match=r"No probe of x\[0\] changed output 1"):
             close(gradient(lambda x: sum(f(x)), leaf([0.5])), [1], 1e-9)
+
+
+def test_a_zero_that_rounding_may_hide_beside_slopes_that_it_does_not():
+    f = ea.finite_difference(lambda x: float(f"{1 + x[0] / 1e6 + x[1]:.6g}"))
+    for _ in range(2):
+        with pytest.warns(ea.EstimateWarning, match=r"No probe of x\[0\] changed"):
+            gradient(f, leaf([0.0, 1.0]))
+    with pytest.warns(ea.EstimateWarning):
+        assert f.estimate(leaf([0.0, 1.0])).error[0] > 1e-6
+    with pytest.warns(ea.EstimateWarning, match="changed number 0 of the output"):
+        gradient(ea.finite_difference(lambda x: [float(f"{1e5 + x:.6g}"), x]), leaf(0.05))
+
+
+def test_a_few_weak_slopes_in_a_large_batch_cost_no_search():
+    fn = recording(lambda x: np.tanh(x).prod(-1).round(6))
+    f, counts = ea.finite_difference(fn, batch_dims=1, progress=False), []
+    for _ in range(6):
+        fn.calls.clear()
+        with warnings.catch_warnings(action="ignore", category=ea.EstimateWarning):
+            got = gradient(f, x := random(2000, 3))
+        close(got, gradient(lambda x: x.tanh().prod(-1), x), 0.01)
+        counts.append(len(fn.calls))
+    assert np.median(counts) == 7
 
 
 def test_the_warning_can_be_filtered_and_shows_once_in_a_loop():

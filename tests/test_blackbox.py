@@ -31,6 +31,7 @@ def turned(x):
         (lambda x: eight_bits(np.sin(x)), np.cos, 0.7, 0.05),
         (lambda x: np.sin(x) + 1e-2 * NOISE.normal(), np.cos, 0.7, 0.1),
         (np.round, lambda x: 1, 0.3, 0.2),
+        (lambda x: np.round(x) + x / 1000, lambda x: 1, 0.3, 0.2),
         (lambda x: np.round(x, 1), lambda x: 1, 1e-9, 0.2),
         (lambda x: np.round(1e9 * x), lambda x: 1e9, 5e-8, 0.1),
     ],
@@ -39,6 +40,35 @@ def test_smoothed_finds_the_trend_with_no_width_given(fn, slope, x, tolerance):
     f = ea.smoothed(fn, seed=0)
     got = np.mean([gradient(f, leaf(x)).item() for _ in range(4)])
     assert got == pytest.approx(slope(x), rel=tolerance)
+
+
+@pytest.mark.parametrize("wrap", [ea.smoothed, ea.surrogate])
+def test_a_smooth_input_does_not_hide_the_rough_ones(wrap):
+    def fn(p):
+        return disc([p[0], p[1], 0.5]) * p[2]
+
+    p, target = leaf([0.4, 0.5, 0.8]), torch.tensor(fn([0.6, 0.5, 0.5]))
+    got = gradient(lambda p: (wrap(fn, bounds=(0, 1), seed=0)(p) - target).square(), p)
+    assert got[0] < -50 and got[2] > 0
+
+
+@pytest.mark.parametrize("wrap", [ea.smoothed, ea.surrogate])
+@pytest.mark.parametrize("bounds", [(0, 1e3), (-1e9, 1e9)])
+def test_loose_bounds_set_no_scale(wrap, bounds):
+    close(gradient(wrap(np.sin, bounds=bounds, seed=0), leaf(0.7)), np.cos(0.7), 0.02)
+
+
+def test_a_small_term_of_an_exact_stand_in_does_not_go_stale():
+    f = ea.surrogate(lambda x: 100 * x[0] + x[1] ** 2 / 2, seed=0)
+    for t in (0.7, -2.0, 3.0):
+        close(gradient(f, leaf([1.0, t])), [100, t], 0.05)
+
+
+def test_diagnose_sees_rare_randomness_and_uneven_scales():
+    rng, x = np.random.default_rng(0), leaf([0.01, 1.0, 100.0])
+    assert not ea.diagnose(lambda x: x * (rng.random(3) > 0.05), x, seed=0).deterministic
+    found = ea.diagnose(lambda x: np.log(abs(x)).sum() + 0.02 * rng.normal(), x, seed=0)
+    assert found.method == "finite_difference"
 
 
 def test_smoothed_returns_the_functions_own_value():

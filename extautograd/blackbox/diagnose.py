@@ -56,7 +56,7 @@ class Diagnosis:
             "smooth": words[self.smooth],
             "independent samples": words[self.independent],
             "straight-through": borrowing,
-            "recommended": f"{self.method}, at about {self.calls_per_step:,} calls a step",
+            "recommended": f"{self.method}, at {self.calls_per_step:,} calls a step once settled",
             "because": self.reason,
             "code": self.code,
         }
@@ -129,6 +129,8 @@ def _choose(
         return "smoothed", few, "No probe moved the output. Try other examples, or a large width=."
     if found.smooth and searchable and n <= (AFFORDABLE_IF_NOISY if found.noise else AFFORDABLE):
         return "finite_difference", {}, f"Its slopes stand clear of its noise, and it has {inputs}."
+    if found.uneven and searchable and n <= AFFORDABLE_IF_NOISY and not found.quantum:
+        return "finite_difference", {}, "It is noisy, and its inputs need steps of unlike sizes."
     if n <= DIRECTIONS:
         reason = f"It is rough, with only {inputs}. If calls are dear, try surrogate."
         return "smoothed", few, reason

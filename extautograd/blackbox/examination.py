@@ -15,6 +15,8 @@ from extautograd.numerics.search import Column, probes_for, search
 ELEMENTS, SAMPLES, FITS = 4, 2, 8
 # The nudges from which a cosine is taken, and the splits of the batch that test independence.
 NUDGES, SPLITS = 16, 4
+# The calls at the examples themselves, for randomness that strikes only now and then.
+REPEATS = 32
 SWEEP = np.arange(-6, 6)
 # Noise below this share of the output is float64's rounding.
 ROUNDING = 1e-12
@@ -26,6 +28,7 @@ class Findings(NamedTuple):
     quantum: float | None
     smooth: bool  # Every element tried has a slope that stands clear of the noise.
     moves: bool
+    uneven: bool  # The elements need steps of very different sizes.
     independent: bool | None
     straight_through: float | None
     linear: float  # The cosine between the changes that one nudge makes at two places.
@@ -36,10 +39,10 @@ def examine(tables: Tables, rng: np.random.Generator) -> Findings:
     few = rng.permutation(samples) < (SAMPLES if tables.call.each else samples)
     cost = min(samples, SAMPLES) if tables.call.each else 1
     searches = ELEMENTS * (probes_for(FITS) + len(SWEEP)) * cost
-    rest = 2 * cost + 8 * NUDGES + 2 * SPLITS
+    rest = REPEATS * cost + 8 * NUDGES + 2 * SPLITS
     tables.afford(searches + widths.calls_to_choose(tables) + rest, "That is diagnose's budget.")
 
-    (again,) = tables.ask([Request(slice(None), np.array([tables.x] * 2), few)])
+    (again,) = tables.ask([Request(slice(None), np.array([tables.x] * REPEATS), few)])
     scatter = np.abs(again.values - tables.y)
     width = widths.choose(tables, None, rng).width
     independent = _independent(tables, width, scatter, rng)
@@ -50,6 +53,7 @@ def examine(tables: Tables, rng: np.random.Generator) -> Findings:
     columns, noises, quanta = zip(*tables.run(jobs), strict=True)
     heard = np.array([column.heard[few].any(-1) for column in columns])
     rough = np.array([(column.lost | column.broken.any(-1))[few] for column in columns])
+    steps = np.concatenate([column.step[few & (column.record.noise > 0)] for column in columns])
     here, there = _nudges(tables, width, rng)
     inputs = [
         (a.shape, a.dtype.kind) for i, a in tables.call.arrays.items() if i in tables.positions
@@ -61,6 +65,7 @@ def examine(tables: Tables, rng: np.random.Generator) -> Findings:
         quantum=_typical(quanta),
         smooth=bool(heard.any() and rough.mean() < 0.2),
         moves=bool(heard.any() or here.change.any()),
+        uneven=bool(np.ptp(np.log10(steps)) > 2) if len(steps) else False,
         independent=independent,
         straight_through=_cosine(here.offset, here.change) if alike else None,
         linear=_cosine(here.change, there.change),

@@ -43,6 +43,12 @@ class Fitted(Probed):
         return memory, memory
 
 
+def _tolerated(memory: Memory) -> float:
+    """The miss up to which a stand-in is as good as it was. An exact one must stay nearly so."""
+    slack = min(GOOD, 30 * memory.miss + 1e-9)
+    return min(1.5 * memory.miss + slack, max(USELESS, memory.miss + 0.1))
+
+
 class _Fitter:
     """The work of one backward."""
 
@@ -71,7 +77,7 @@ class _Fitter:
         if memory is None:
             memory = self._fit(None, self._probe(self.fewest))
         else:
-            tolerated = min(1.5 * memory.miss + GOOD, max(USELESS, memory.miss + 0.1))
+            tolerated = _tolerated(memory)
             fresh = self._probe(TESTS)
             if memory.model.miss(fresh) > tolerated:
                 fresh = fresh.then(self._probe(RETESTS))
@@ -116,13 +122,13 @@ class _Fitter:
             seen, unseen = fresh.rows(slice(cut)), fresh.rows(slice(cut, None))
             kept = old.probes.then(seen).rows(slice(-self.most, None)) if old else seen
             model, miss = stand_in.fit(kept, unseen, self.rng)
-            if old and miss > 1.2 * old.miss + GOOD and cut >= self.fewest // 2:
+            if old and miss > _tolerated(old) and cut >= self.fewest // 2:
                 # What was seen earlier may no longer be true.
                 alone, own = stand_in.fit(seen, unseen, self.rng)
                 if own < miss / 2:
                     kept, model, miss = seen, alone, own
             more = len(fresh.change)
-            enough = miss < (1.2 * old.miss + GOOD if old else GOOD)
+            enough = miss <= (_tolerated(old) if old else GOOD)
             stalled = more >= 2 * self.fewest and miss > 0.85 * before
             if enough or stalled or 2 * more > self.most or self._calls(more) > self._left():
                 return Memory(self.draws, self.width, kept.then(unseen), model, miss)

@@ -39,8 +39,12 @@ def calls_to_choose(tables: Tables) -> int:
 
 
 def _scale(tables: Tables) -> np.ndarray:
-    """The span of an element's bounds, or else the mean size of its argument, or else 1."""
-    call, span = tables.call, tables.high.astype(float) - tables.low
-    arrays = {i: np.abs(call.arrays[i]).astype(float) for i in tables.positions}
-    sizes = {i: np.full(a.shape, (a.size and a.mean()) or 1.0) for i, a in arrays.items()}
-    return np.where(np.isfinite(span), span, tables.per_column(sizes))
+    """The mean size of each argument, shared among its elements as the spans of their bounds."""
+    call, scales = tables.call, {}
+    for i in tables.positions:
+        size, span = np.abs(call.arrays[i]).astype(float), np.diff(call.bounds[i], axis=0)[0]
+        unit = span if np.all(np.isfinite(span) & (span > 0)) else np.ones(span.shape)
+        # Bounds may be far wider than any use, so their span alone is no guide.
+        share = (size / unit).sum() / max(size.size, 1) or 1 / unit.max(initial=1)
+        scales[i] = np.minimum(share * unit, np.where(span > 0, span, 1))
+    return tables.per_column(scales)

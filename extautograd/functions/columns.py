@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from extautograd.functions.doubts import Doubts
+from extautograd.functions.doubts import Doubts, Signs
 from extautograd.functions.tables import Tables
 from extautograd.numerics import steps
 from extautograd.numerics.fits import Job
@@ -30,9 +30,7 @@ class Memory(NamedTuple):
 
 class Found(NamedTuple):
     slope: np.ndarray
-    heard: np.ndarray
-    broken: np.ndarray  # (samples,), as is `lost`.
-    lost: np.ndarray
+    signs: Signs
     record: Record | None  # None if nothing new was learnt.
 
 
@@ -63,7 +61,7 @@ class Columns:
         records = old[..., np.arange(len(tables.x)) % old.shape[-1]]
         doubts, learnt = Doubts(tables), False
         for j, found in zip(self.wanted, tables.run(map(self._job, self.wanted)), strict=True):
-            doubts.note(j, found.heard, found.broken, found.lost)
+            doubts.note(j, found.signs)
             if found.record is not None:
                 records[:, j], learnt = found.record, True
             yield j, found.slope
@@ -76,21 +74,21 @@ class Columns:
         none = np.zeros(len(step), bool)
         if not np.isnan(step[0]):
             found = yield from steps.difference(line, step, ~none, strict=True)
-            return Found(found.slope, found.odd + found.even > 0, none, none, None)
+            moved = found.odd + found.even > 0
+            # A given step may be too small for any function.
+            return Found(found.slope, Signs(moved, none, none, ~none, ~none), None)
 
         records = Record(*self.memory.records[:, j])
         near = steps.recall(records, line)
         found, fits = yield from steps.try_again(line, near, records)
-        moved, lost = found.odd + found.even > 0, near.lost > 0
+        moved = found.odd + found.even > 0
         heard = np.where(moved.any(-1, keepdims=True), moved, near.heard[:, None] > 0)
+        signs = Signs.of(near, heard, none, none)
         if fits.all():
-            return Found(found.slope, heard, none, lost, None)
+            return Found(found.slope, signs, None)
 
         column = yield from search(line, ~fits, self.most_fits)
-        return Found(
-            np.where(fits[:, None], found.slope, column.slope),
-            np.where(fits[:, None], heard, column.heard),
-            ~fits & column.broken.any(-1),
-            np.where(fits, lost, column.lost),
-            Record(*np.where(fits, near, column.record)),
-        )
+        record = Record(*np.where(fits, near, column.record))
+        heard = np.where(fits[:, None], heard, column.heard)
+        signs = Signs.of(record, heard, column.broken.any(-1), ~fits)
+        return Found(np.where(fits[:, None], found.slope, column.slope), signs, record)

@@ -1,11 +1,30 @@
 """What is wrong with a Jacobian by finite differences, told in one warning."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from extautograd.functions.estimating import warn
 from extautograd.functions.tables import Tables
+from extautograd.numerics.steps import Record
+
+# Among this many outputs each is expected to move. An image may have a background.
+FEW = 32
+
+
+class Signs(NamedTuple):
+    """What the probes of one element showed. All but `heard (samples, m)` are `(samples,)`."""
+
+    heard: np.ndarray
+    broken: np.ndarray
+    lost: np.ndarray
+    coarse: np.ndarray  # Outputs may be rounded, or noisy.
+    searched: np.ndarray  # The probes went as far as they could.
+
+    @classmethod
+    def of(cls, record: Record, heard: np.ndarray, broken: np.ndarray, searched: Any) -> "Signs":
+        return cls(heard, broken & searched, record.lost > 0, record.coarse > 0, searched)
 
 
 class Doubts:
@@ -14,10 +33,15 @@ class Doubts:
     def __init__(self, tables: Tables) -> None:
         self.tables, self.heard = tables, np.zeros(tables.y.shape, bool)
         self.places: dict[str, str] = {}
+        self.coarse, self.searched = np.zeros(len(tables.y), bool), np.ones(len(tables.y), bool)
+        self.still = np.full(len(tables.y), -1)  # Each sample's first element that moved nothing.
 
-    def note(self, j: int, heard: np.ndarray, broken: np.ndarray, lost: np.ndarray) -> None:
-        self.heard |= heard
-        for kind, where in (("broken", broken), ("lost", lost)):
+    def note(self, j: int, signs: Signs) -> None:
+        self.heard |= signs.heard
+        self.searched &= signs.searched
+        self.coarse |= signs.coarse
+        self.still[~signs.heard.any(-1) & (self.still < 0)] = j
+        for kind, where in (("broken", signs.broken), ("lost", signs.lost)):
             if where.any() and kind not in self.places:
                 self.places[kind] = self.tables.element(int(where.argmax()), j)
 
@@ -35,29 +59,35 @@ class Doubts:
                 f"every step that was tried. Make {name} more precise, pass a wider step=, or use "
                 "smoothed or surrogate."
             )
-        if probed and not said and (unmoved := self._unmoved(len(probed))):
-            output, sample = unmoved
-            others = ", or of any element beside it," * (len(probed) > 1)
+        if probed and not said and (unmoved := self._unmoved(probed)):
             cure = "leave step= out, to have one chosen" if step_given else "use smoothed"
             said.append(
-                f"No probe of {self.tables.element(sample, probed[0])}{others} changed {output} of "
-                f"{name} by more than its noise. If {name} is flat there, a derivative of 0 is "
-                f"right. If it rounds (printed digits, 8-bit pixels), pass "
-                f"a wider step=, or {cure}."
+                f"No probe of {unmoved} of {name} by more than its noise. If {name} is flat there, "
+                "a derivative of 0 is right. If it rounds (printed digits, 8-bit pixels), pass a "
+                f"wider step=, or {cure}."
             )
         if said:
             warn(" ".join(said))
 
-    def _unmoved(self, probed: int) -> tuple[str, int] | None:
-        """The first output, and sample, in which nothing was heard."""
-        tables = self.tables
-        sizes = [y.size // len(tables.y) * (1 + np.iscomplexobj(y)) for y in tables.outputs]
+    def _unmoved(self, probed: Sequence[int]) -> str | None:
+        """The first element and output between which a zero may be rounding's doing."""
+        tables, others = self.tables, ", or of any element beside it," * (len(probed) > 1)
         # An output may well depend only on elements that were not probed.
-        whole = probed == tables.x.shape[1] and len(tables.positions) == len(tables.call.bounds)
-        parts = np.split(self.heard, np.cumsum(sizes)[:-1], 1) if whole else [self.heard]
-        for i, heard in enumerate(parts):
-            if heard.size and not heard.any(-1).all():
-                return f"output {i}" if len(parts) > 1 else "the output", int(
-                    heard.any(-1).argmin()
+        whole = len(probed) == tables.x.shape[1] and len(tables.positions) == len(
+            tables.call.bounds
+        )
+        sizes = [y.size // len(tables.y) * (1 + np.iscomplexobj(y)) for y in tables.outputs]
+        parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1] if whole else [])
+        for i, columns in enumerate(parts):
+            heard, name = self.heard[:, columns], f"output {i}" if len(parts) > 1 else "the output"
+            unheard = ~heard & ~heard.any(-1, keepdims=True)
+            if not unheard.any() and whole and len(columns) <= FEW:
+                unheard = ~heard & (tables.y[:, columns] != 0) & self.searched[:, None]
+                name = f"number {np.nonzero(unheard)[1][:1].sum()} of {name}"
+            if unheard.any():
+                return (
+                    f"{tables.element(np.nonzero(unheard)[0][0], probed[0])}{others} changed {name}"
                 )
+        for sample in np.flatnonzero(self.coarse & (self.still >= 0)).tolist():
+            return f"{tables.element(sample, self.still[sample])} changed the output"
         return None

@@ -10,7 +10,7 @@ import torch
 
 from extautograd.boundary import is_variable, placement, to_tensor
 from extautograd.functions.columns import Columns
-from extautograd.functions.doubts import Doubts
+from extautograd.functions.doubts import Doubts, Signs
 from extautograd.functions.probing import Call
 from extautograd.functions.tables import Tables
 from extautograd.numerics.fits import Job
@@ -45,6 +45,8 @@ def estimate(call: Call, step: Any) -> Estimate:
     tables.require_room(given)
     most_fits, doubts = Columns(tables, given * np.nan, wanted, None).most_fits, Doubts(tables)
 
+    noise = np.zeros((samples, m))
+
     def job(j: int) -> Job:
         line = tables.line(j)
         column = yield from search(line, everyone, most_fits)
@@ -58,10 +60,13 @@ def estimate(call: Call, step: Any) -> Estimate:
     with closing(tables.progress):
         for j, column in enumerate(tables.run(map(job, wanted))):
             slopes[..., j], errors[..., j], steps[:, j] = column.slope, column.error, column.step
-            doubts.note(j, column.heard, column.broken.any(-1), column.lost)
+            doubts.note(j, Signs.of(column.record, column.heard, column.broken.any(-1), everyone))
+            noise = np.maximum(noise, column.noise)
     doubts.warn(wanted, False)
 
     where, k = placement(call.args), len(call.batch)
+    # An output that an element did not move may hide a slope in the noise that others showed.
+    errors = np.where(slopes == 0, np.maximum(errors, noise[..., None] / steps[:, None]), errors)
     errors += np.abs(slopes) * torch.finfo(where[0]).eps / 2
     ins, outs = [_real_shape(call.arrays[i], k) for i in positions], centre.outputs
 

@@ -84,11 +84,10 @@ class Tables:
         stuck[:, columns] = ((x + step == x) | (x - step == x))[:, columns]
         if stuck.any():
             at = tuple(np.argwhere(stuck)[0])
-            raise ValueError(
-                f"{self.element(*at)} = {x[at]:.6g} cannot be moved: the step is lost in {x.dtype} "
-                "rounding, or its bounds leave no room. Pass a larger step or width, or widen the "
-                "bounds."
-            )
+            cause = f"the step is lost in {x.dtype} rounding. Pass a larger step or width."
+            if x[at] + (self.high[at] - self.low[at]) / 4 == x[at]:
+                cause = "its bounds leave no room. Widen them, or pass it as a constant."
+            raise ValueError(f"{self.element(*at)} = {x[at]:.6g} cannot be moved: {cause}")
 
     def afford(self, calls: int, advice: str) -> None:
         """Refuse, before it starts, work that would take more than `max_calls`."""

@@ -13,6 +13,8 @@ FURTHEST = 1.5 * 2**0.5
 NARROWEST = 2.0**-10
 # A width may be this much less steady than one half its size, and still be preferred.
 BOLDNESS = 0.01
+# Past this unsteadiness, a width does not see a slope.
+ROUGH = 0.25
 # The samples and directions together on which a width is judged.
 WITNESSES = 16
 # The most widths that are tried.
@@ -83,8 +85,9 @@ def choose_width(
     count = -(-WITNESSES // (2 * min(samples, WITNESSES)))
     us = [next(directions(rng, scale.shape, 1))[0] * rng.uniform(0.5, 1.5) for _ in range(count)]
     # An input that is small by chance may have to move by much more than its size.
-    top = np.minimum(2 * np.maximum(scale, 1), region.widest())
-    factor, best, least, before = NARROWEST, None, np.inf, None
+    top = np.where(np.isfinite(region.widest()), region.widest(), 2 * np.maximum(scale, 1))
+    factor, best, before = NARROWEST, None, None
+    least = steady = latest = np.inf
     for _ in range(MOST_WIDTHS):
         width = np.where(np.isnan(fixed), np.minimum(factor * scale, top), fixed)
         try:
@@ -102,10 +105,13 @@ def choose_width(
         if before is not None and before[1].any():
             unsteady = _unsteadiness(before[1], now)
             score = min(unsteady, 1) - BOLDNESS * np.log2(factor)
-            if score < least:
+            # Curvature sets in by degrees. A sudden rise is a jump, to which the narrower widths
+            # were blind: they saw only what is smooth between the jumps.
+            if score < least or unsteady > max(ROUGH, 20 * latest):
                 best, least, steady = before[0], score, unsteady
-            elif steady < 0.3 and unsteady > 2 * steady:
+            elif steady < ROUGH and unsteady > max(2 * steady, 0.1):
                 break
+            latest = unsteady
         if np.all(factor * scale >= top):
             break
         before = (width, now) if now.any() else None

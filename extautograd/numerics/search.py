@@ -47,7 +47,7 @@ def search(line: Line, asked: np.ndarray, most_fits: int = MOST_FITS) -> Job:
         yield from state.probe(width, active, last=count == most_fits)
         ladder = Ladder(state.fits, state.dormant & ~(state.stairs & state.staircase))
         wish = state.wish(ladder, width)
-        if np.isinf(wish).all() and state.sought is None:
+        if np.isinf(wish).all() and not state.horizon.any():
             yield from state.look_out(ladder)
             wish = state.wish(ladder, width)
         active = np.isfinite(wish)
@@ -88,7 +88,8 @@ class _Search:
         self.awake = self.dormant.copy()  # some fit has,
         self.stairs = self.dormant.copy()  # and by steps.
         self.staircase = np.zeros((len(asked), 1), bool)
-        self.sought: np.ndarray | None = None  # The look-out moved it.
+        self.sought = self.dormant.copy()  # The look-out, at `horizon`, saw it stray.
+        self.horizon = np.zeros(len(asked))
 
     def probe(self, width: np.ndarray, active: np.ndarray, last: bool) -> Job:
         line = self.line
@@ -117,7 +118,7 @@ class _Search:
         ordinary, least, reach = (t[:, None] for t in (self.ordinary, self.least, self.reach))
         outward, widest = ladder.outward(), ladder.widest
         unblocked = ladder.at(ladder.sound, ladder.last)
-        unsure = (self.stairs & ~self.staircase) | (self._sought() & ~self.awake)
+        unsure = (self.stairs & ~self.staircase) | (self.sought & (widest < self.horizon[:, None]))
         outward = np.where(unsure & unblocked, LEAP * widest, outward)
         # An x with no bend at its own scale is small by chance, like sin(pi), and sets no scale.
         by_chance = np.isinf(ladder.length) & unblocked & (4 * widest < ordinary)
@@ -132,21 +133,31 @@ class _Search:
         return np.where(self.asked, wish, np.inf)
 
     def look_out(self, ladder: Ladder) -> Job:
-        """See which idle outputs a wide pair of probes moves, as it would if they were rounded."""
-        line, idle = self.line, self._idle(ladder)
+        """Test the fits on one wider pair of probes, for rounding with steps too long for them.
+
+        An idle output should stay put, and the others should keep to their polynomials.
+        """
+        line, idle, at = self.line, self._idle(ladder), ladder.at
         length = np.where(ladder.heard, ladder.length, np.inf).min(-1)
-        distance = np.minimum(np.maximum(self.size, length) / 8, self.reach / 2)
-        offsets = np.array([-distance, distance])
-        crosses = (offsets * line.x < 0) & (distance > np.abs(line.x) / 2)
-        values = (
-            yield line.request(np.where(crosses, -line.x / 2, offsets), np.asarray(idle.any(-1)))
-        ).values
-        self.sought = idle & (np.isfinite(values) & (values != line.centre)).any(0)
+        scale, widest = (
+            np.minimum(np.maximum(self.size, length), 4 * self.reach),
+            ladder.widest[:, 0],
+        )
+        near = np.minimum(np.minimum(scale / 64, length / 8), LEAP * widest)
+        self.horizon = np.where(idle.any(-1), scale / 8, near)
+        offsets = np.array([-self.horizon, self.horizon])
+        crosses = (offsets * line.x < 0) & (self.horizon > np.abs(line.x) / 2)
+        active = self.asked & (idle.any(-1) | (near > 4 * widest))
+        request = line.request(np.where(crosses, -line.x / 2, offsets), active)
+        changes = (yield request).values - line.centre
+        moves = (request.points - line.x)[..., None]
+        ratio = np.abs(moves) / at(ladder.fits.width)
+        allowed = 3 * (at(ladder.fits.square) * ratio**2 + at(ladder.fits.cube) * ratio**3)
+        allowed += 3 * ladder.error * np.abs(moves) + np.abs(ladder.slope * moves) / 20
+        strays = np.abs(changes - ladder.slope * moves) > np.where(idle, 0, allowed)
+        self.sought = (strays & np.isfinite(changes)).any(0)
 
     def _idle(self, ladder: Ladder) -> np.ndarray:
         """Outputs that stay put while others move. Most do not depend on this element."""
         resolved = (ladder.heard & ladder.at(ladder.moved)).any(-1, keepdims=True)
-        return ~self.awake & resolved & ~self._sought()
-
-    def _sought(self) -> np.ndarray:
-        return np.zeros_like(self.awake) if self.sought is None else self.sought
+        return ~self.awake & resolved & ~self.sought

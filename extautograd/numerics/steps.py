@@ -9,6 +9,8 @@ from extautograd.numerics.ladder import LEAP, Ladder
 
 # A slope this accurate needs no wider step. A narrow one stays right where the bend is greater.
 ENOUGH = 1e-10
+# Noise above this share of an output is coarser than float64's rounding.
+COARSE = 1e-11
 
 
 class Difference(NamedTuple):
@@ -27,6 +29,7 @@ class Record(NamedTuple):
     odd: np.ndarray
     even: np.ndarray
     noise: np.ndarray  # 0 if no output moved.
+    coarse: np.ndarray  # The noise is more than float64's rounding.
     heard: np.ndarray  # Some output stood clear of its noise,
     lost: np.ndarray  # or they moved and none did.
 
@@ -85,6 +88,7 @@ def best_step(
         odd=(np.abs(ladder.slope) * h).max(-1),
         even=(moved * at(fits.square) * (h / width) ** 2).max(-1),
         noise=(moved * noise).max(-1),
+        coarse=worst_noise[:, 0] > COARSE,
         heard=np.asarray(heard.any(-1)),
         lost=lost,
     )
@@ -97,9 +101,20 @@ def recall(records: Record, line: Line) -> Record:
         return Record(*np.full((len(records), len(line.x)), np.nan))
     order = known[np.argsort(records.x[known])]
     above = np.minimum(np.searchsorted(records.x[order], line.x), len(order) - 1)
-    pair = order[[np.maximum(above - 1, 0), above]]
-    gaps = np.abs(records.x[pair] - line.x) / (np.abs(records.x[pair]) + np.abs(line.x))
-    return Record(*(field[np.where(gaps[0] <= gaps[1], *pair)] for field in records))
+    pair = np.array([np.maximum(above - 1, 0), above])
+    xs = records.x[order[pair]]
+    gaps = np.abs(xs - line.x) / (np.abs(xs) + np.abs(line.x))
+    nearest = np.where(gaps[0] <= gaps[1], *pair)
+    # A sample with a weak slope has a wide step, which a strong neighbour cannot use. In a large
+    # batch some would draw one each time, so there a cautious step is taken from several.
+    reach = min(len(order) // 32, 4)
+    window = order[np.clip(nearest + np.arange(-reach, reach + 1)[:, None], 0, len(order) - 1)]
+    ranks = np.argsort(np.where(records.noise > 0, records.step, np.inf)[window], axis=0)
+    cautious, nearest = window[ranks[reach // 2], np.arange(len(nearest))], order[nearest]
+    source = np.where(
+        (records.noise[nearest] > 0) & (records.noise[cautious] > 0), cautious, nearest
+    )
+    return Record(records.x[nearest], *(field[source] for field in records[1:]))
 
 
 def try_again(line: Line, near: Record, records: Record) -> Job:
@@ -138,6 +153,9 @@ def try_again(line: Line, near: Record, records: Record) -> Job:
     if 2 * np.count_nonzero(faded & active) > np.count_nonzero(active):
         fits &= ~faded
     fits &= ~(faded & (rounding > 100 * np.median(noise[active])))
-    # No change at all may be rounding, unless the search met flat samples too.
-    may_be_flat = np.any(records.noise == 0) | (near.lost > 0)
+    # No change at all may be new rounding, unless the search met flat samples too, or most
+    # samples, with outputs as large, show that the step is wide enough.
+    size, sound = np.abs(line.centre).max(-1), active & fits & ~flat
+    vouched = (2 * sound.sum() > active.sum()) & (size <= 2 * size[sound].max(initial=0))
+    may_be_flat = np.any(records.noise == 0) | (near.lost > 0) | vouched
     return found, active & np.where(flat, may_be_flat, fits & (near.noise > 0))
