@@ -13,12 +13,12 @@ from extautograd.compiled.extension import compile_cpp
 from extautograd.compiled.pointers import row_pointers
 from extautograd.functions.eig import Eig, Eigh, eig, eigh
 from extautograd.functions.eigsh import eigsh
-from extautograd.functions.estimating import EstimateWarning
 from extautograd.functions.external import external
 from extautograd.functions.finite_difference import FiniteDifference, finite_difference
 from extautograd.functions.matrix_function import matrix_function
 from extautograd.functions.mul_constant import MulConstant, mul_constant
 from extautograd.functions.polynomial import Polynomial, polynomial
+from extautograd.functions.probing.estimator import EstimateWarning
 from extautograd.tools.batch_jacobian import batch_jacobian
 from extautograd.tools.check import check
 from extautograd.tools.draw_graph import draw_graph

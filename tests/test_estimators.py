@@ -154,7 +154,7 @@ def test_max_calls(wrap):
 
 def test_a_bar_only_for_slow_work_that_wants_one(wrap, monkeypatch, capsys):
     gradient(wrap(linear, progress=True), random(1, 3))
-    monkeypatch.setattr("extautograd.functions.running.PATIENCE", 0)
+    monkeypatch.setattr("extautograd.functions.probing.running.PATIENCE", 0)
     gradient(wrap(linear, progress=False), random(1, 3))
     assert not capsys.readouterr().err
     gradient(wrap(linear), random(1, 3))

@@ -14,8 +14,9 @@ from extautograd.blackbox.smoothed import DIRECTIONS, smoothed
 from extautograd.blackbox.surrogate import surrogate
 from extautograd.boundary import is_variable
 from extautograd.functions.finite_difference import finite_difference
-from extautograd.functions.probing import BlackBox, Call, Settings
-from extautograd.functions.tables import Tables
+from extautograd.functions.probing.call import Call
+from extautograd.functions.probing.settings import BlackBox, Settings
+from extautograd.functions.probing.tables import Tables
 from extautograd.functions.wrapping import ArrayFunction
 from extautograd.numerics.search import probes_for
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from extautograd.blackbox import widths
-from extautograd.functions.tables import Tables
+from extautograd.functions.probing.tables import Tables
 from extautograd.numerics.directions import Pair, directions, pair
 from extautograd.numerics.fits import Job, Line, Request
 from extautograd.numerics.search import Column, probes_for, search

@@ -6,9 +6,9 @@ import numpy as np
 
 from extautograd.blackbox import widths
 from extautograd.blackbox.widths import Width
-from extautograd.functions.estimating import Product, warn
 from extautograd.functions.finite_difference import Probed
-from extautograd.functions.tables import Tables
+from extautograd.functions.probing.estimator import Product, warn
+from extautograd.functions.probing.tables import Tables
 from extautograd.numerics import stand_in
 from extautograd.numerics.directions import directions, pair
 from extautograd.numerics.stand_in import GOOD, Probes, StandIn

@@ -8,18 +8,18 @@ import numpy as np
 
 from extautograd.blackbox import widths
 from extautograd.blackbox.widths import Width
-from extautograd.functions.columns import LIFETIME
-from extautograd.functions.estimating import Product, warn
 from extautograd.functions.finite_difference import Probed
-from extautograd.functions.probing import (
+from extautograd.functions.probing.call import Call
+from extautograd.functions.probing.columns import LIFETIME
+from extautograd.functions.probing.estimator import Product, warn
+from extautograd.functions.probing.settings import (
     BlackBox,
-    Call,
     Settings,
     each_setting,
     lengths,
     require_count,
 )
-from extautograd.functions.tables import Tables
+from extautograd.functions.probing.tables import Tables
 from extautograd.functions.wrapping import ArrayFunction
 from extautograd.numerics import directions as random
 from extautograd.numerics.fits import Job

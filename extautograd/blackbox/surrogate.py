@@ -10,9 +10,9 @@ from torch.autograd import Function
 
 from extautograd.blackbox.fitting import Fitted
 from extautograd.boundary import is_variable
-from extautograd.functions.estimating import Estimator
 from extautograd.functions.finite_difference import FiniteDifference
-from extautograd.functions.probing import BlackBox, Settings
+from extautograd.functions.probing.estimator import Estimator
+from extautograd.functions.probing.settings import BlackBox, Settings
 from extautograd.functions.transforms import differentiable_jvp
 from extautograd.functions.wrapping import ArrayFunction, as_tuple, name_of
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from extautograd.functions.tables import Tables
+from extautograd.functions.probing.tables import Tables
 from extautograd.numerics.directions import MOST_WIDTHS, WITNESSES, Region, choose_width
 
 

@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.autograd import Function
 
 from extautograd.boundary import Layout
-from extautograd.functions.columns import Columns
-from extautograd.functions.estimate import Estimate, estimate
-from extautograd.functions.estimating import Estimator, Occasion, Product
-from extautograd.functions.probing import BlackBox, Call, Settings, each_setting, lengths
-from extautograd.functions.tables import Tables
+from extautograd.functions.probing.call import Call
+from extautograd.functions.probing.columns import Columns
+from extautograd.functions.probing.estimate import Estimate, estimate
+from extautograd.functions.probing.estimator import Estimator, Occasion, Product
+from extautograd.functions.probing.settings import BlackBox, Settings, each_setting, lengths
+from extautograd.functions.probing.tables import Tables
 from extautograd.functions.transforms import Rule, map_samples, uncompiled
 from extautograd.functions.wrapping import ArrayFunction, as_tuple, output_tensors, save, saved
 

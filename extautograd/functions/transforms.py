@@ -20,6 +20,11 @@ def transforms_active() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def inside_function() -> bool:
+    """Whether this code runs in a Function's `forward`, where torch turns forward mode off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def uncompiled(fn: Callable[P, R]) -> Callable[P, R]:
     """Keep `torch.compile` out of `fn`, which then runs as written, behind a graph break.
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from extautograd.boundary import is_variable
+from extautograd.functions.transforms import inside_function
 from extautograd.tools.graph import tensors_in
 from extautograd.tools.source import is_internal, is_printing, place
 
@@ -38,7 +38,6 @@ _REMEDY = {name: remedy for names, remedy in _REMEDIES.items() for name in names
 _OTHER = "torch records no derivative for this. Build the result by arithmetic on the tensor."
 # Parts of torch that cut on purpose, and make up for it.
 _MANAGED = ("utils/checkpoint", "nn/utils/", "nn/modules/lazy", "_functorch/", "distributions/")
-_APPLY = Function.apply.__code__
 
 
 @dataclass(frozen=True)
@@ -102,9 +101,9 @@ class Watcher(TorchFunctionMode):
         return stack
 
     def note(self, operation: str) -> None:
-        stack = self._stack()
-        if any(frame.f_code is _APPLY for frame in stack):
+        if inside_function():
             return
+        stack = self._stack()
         user = next((frame for frame in stack if not is_internal(frame)), self.base)
         if user is self.base:  # fn is torch's own, so the line is the one that passed it here.
             while user is not None and is_internal(user):

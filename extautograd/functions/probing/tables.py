@@ -14,8 +14,8 @@ import numpy as np
 from torch import Tensor
 
 from extautograd.boundary import Layout, roundoff, widened
-from extautograd.functions.probing import Call
-from extautograd.functions.running import Progress, Result, run_all
+from extautograd.functions.probing.call import Call
+from extautograd.functions.probing.running import Progress, Result, run_all
 from extautograd.numerics.fits import Answer, Failed, Job, Line, Request
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from extautograd.functions.estimating import warn
-from extautograd.functions.tables import Tables
+from extautograd.functions.probing.estimator import warn
+from extautograd.functions.probing.tables import Tables
 from extautograd.numerics.steps import Record
 
 # Among this many outputs each is expected to move. An image may have a background.

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from extautograd.boundary import is_variable, placement, to_tensor
-from extautograd.functions.columns import Columns
-from extautograd.functions.doubts import Doubts, Signs
-from extautograd.functions.probing import Call
-from extautograd.functions.tables import Tables
+from extautograd.functions.probing.call import Call
+from extautograd.functions.probing.columns import Columns
+from extautograd.functions.probing.doubts import Doubts, Signs
+from extautograd.functions.probing.tables import Tables
 from extautograd.numerics.fits import Job
 from extautograd.numerics.search import search
 from extautograd.numerics.steps import difference

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from extautograd.functions.doubts import Doubts, Signs
-from extautograd.functions.tables import Tables
+from extautograd.functions.probing.doubts import Doubts, Signs
+from extautograd.functions.probing.tables import Tables
 from extautograd.numerics import steps
 from extautograd.numerics.fits import Job
 from extautograd.numerics.search import MOST_FITS, probes_for, search

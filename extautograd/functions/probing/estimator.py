@@ -12,9 +12,10 @@ import numpy as np
 from torch import Tensor
 
 from extautograd.boundary import Layout, is_variable, to_array, to_derivative
-from extautograd.functions.probing import BlackBox, Call
-from extautograd.functions.running import Result
-from extautograd.functions.tables import Tables, from_table, to_table, width
+from extautograd.functions.probing.call import Call
+from extautograd.functions.probing.running import Result
+from extautograd.functions.probing.settings import BlackBox
+from extautograd.functions.probing.tables import Tables, from_table, to_table, width
 from extautograd.functions.wrapping import Wrapper, name_of, with_keywords
 
 
