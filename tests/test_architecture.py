@@ -9,7 +9,8 @@ PACKAGE = ROOT / "extautograd"
 LAYERS = [
     {"resources"},
     {"boundary", "numerics", "compiled"},
-    {"functions", "cpp"},
+    {"functions"},
+    {"cpp"},
     {"tools", "blackbox"},
     {"course"},
 ]
@@ -31,11 +32,7 @@ def test_imports_point_down(path):
     own = path.relative_to(PACKAGE).with_suffix("").parts[0]
     for top, *rest in imports(path):
         if top == "extautograd":
-            assert (
-                rest[0] == own
-                or LEVEL[rest[0]] < LEVEL[own]
-                or (own, rest[0]) == ("cpp", "functions")
-            )
+            assert rest[0] == own or LEVEL[rest[0]] < LEVEL[own]
         assert top not in ("loky", "dask", "distributed")
         assert own != "numerics" or top != "torch"
     if path.name == "__init__.py":
