@@ -287,3 +287,13 @@ def test_a_wrong_solver_is_refused(solve, spoil, error, words):
 def test_solver_must_be_callable(solve):
     with pytest.raises(TypeError, match="solver must be a function"):
         solve(random(1, 1), solver="lapack")
+
+
+@both
+@pytest.mark.parametrize(
+    ("dtype", "solver"),
+    [(torch.float32, None), (torch.float32, np.linalg.eigh), (torch.float64, None)],
+)
+def test_an_eigenvalue_that_overflows_is_refused(solve, dtype, solver):
+    with pytest.raises(ValueError, match=r"overflows float\d\d. Scale A down"):
+        solve(torch.full((2, 2), 0.9 * torch.finfo(dtype).max, dtype=dtype), solver=solver)

@@ -295,3 +295,16 @@ def test_outputs_are_freed_without_the_garbage_collector():
 def test_bad_input(a, k, shift, error, words):
     with pytest.raises(error, match=words):
         ea.eigsh(a, k, shift=shift)
+
+
+@pytest.mark.parametrize("half", [sp.triu, sp.tril])
+def test_one_triangle_is_refused_beside_a_large_diagonal(half):
+    with pytest.raises(ValueError, match="Store both triangles"):
+        ea.eigsh(tensor(half(line(30) + 1e4 * sp.eye_array(30))), 1)
+
+
+def test_the_ends_of_the_range():
+    with pytest.raises(ValueError, match="overflows float32"):
+        ea.eigsh(torch.full((2, 2), 3e38, dtype=torch.float32).to_sparse(), 2)
+    lowest_value = ea.eigsh(tensor(line(30) * 1e-310), 1)[0].item()
+    assert lowest_value / 1e-310 == pytest.approx(2 - 2 * np.cos(np.pi / 31))

@@ -202,12 +202,68 @@ def test_a_nilpotent_matrix_is_singular_though_round_off_moves_its_eigenvalues()
             ea.matrix_function(a, "sqrt")
 
 
-@pytest.mark.parametrize("pair", [PAIRS["sqrt"], (np.abs, np.sign)])
+@pytest.mark.parametrize(
+    "pair", [PAIRS["sqrt"], (np.abs, np.sign), (np.cbrt, lambda x: np.cbrt(x) ** -2 / 3)]
+)
 def test_a_pair_is_refused_where_it_has_no_derivative(pair):
     for a in (leaf(np.diag([0, 1.0])), *(with_spectrum([0, 1, 2]) for _ in range(10))):
         y = ea.matrix_function(a.requires_grad_(), pair)
         with pytest.raises(RuntimeError, match="no derivative at the eigenvalue"):
             y.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [(np.sign, np.zeros_like), (lambda x: abs(x) + x * x, lambda x: np.sign(x) + 2 * x)],
+    ids=["step", "kink beside steep slopes"],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_step_or_a_slight_kink_is_refused_only_at_an_eigenvalue(pair, dtype):
+    def slope(values):
+        a = with_spectrum(values).to(dtype).requires_grad_()
+        return gradient(lambda a: ea.matrix_function(a, pair).trace(), a).trace().item()
+
+    assert slope([-0.1, 0.1, 100]) == pytest.approx(
+        pair[1](np.array([-0.1, 0.1, 100])).sum(), abs=1e-3
+    )
+    with pytest.raises(RuntimeError, match="no derivative at the eigenvalue"):
+        slope([0, 0, 100])
+
+
+@pytest.mark.parametrize(
+    ("f", "df", "values"),
+    [
+        (lambda x: (x - 1) ** 2, lambda x: 2 * (x - 1), [1, 1, 1]),
+        (lambda x: x**4 - 2 * x**2 + 1, lambda x: 4 * x**3 - 4 * x, [-1, 1, 1]),
+        (lambda x: 3 * x**2 - 2 * x**3, lambda x: 6 * x - 6 * x**2, [0, 0, 1]),
+        (lambda x: x * np.log(x), lambda x: np.log(x) + 1, [1 / np.e] * 3),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_optimum_where_df_is_zero_at_every_eigenvalue(f, df, values, dtype):
+    for _ in range(10):
+        a = with_spectrum(values).to(dtype).requires_grad_()
+        grad = gradient(lambda a: ea.matrix_function(a, (f, df)).trace(), a)
+        assert grad.abs().max() <= 256 * torch.finfo(dtype).eps
+
+
+@named
+@pytest.mark.parametrize("units", [[1e-9, 1], [1e-4, 1, 1e4], [1, 1e7, 1e-2]])
+def test_a_general_matrix_in_mixed_units(name, units):
+    units = torch.tensor(units, dtype=torch.float64)
+    a = with_spectrum([1, 2, 3][: len(units)], hermitian=False)
+    assert_exact(units[:, None] * a / units, name, tolerance=1e-11)
+
+
+def test_exp_of_a_one_way_chain_with_a_faint_way_back():
+    assert_exact(torch.tensor(np.eye(5, k=1) + 1e-20 * np.eye(5, k=-4)), "exp")
+
+
+@pytest.mark.parametrize("name", ["sqrt", "log"])
+@pytest.mark.parametrize("units", [[1e-4, 1, 1e4], [1, 1e-7, 1e3, 1e-3]])
+def test_a_covariance_in_mixed_units(name, units):
+    units = torch.tensor(units, dtype=torch.float64)
+    assert_exact(units.outer(units) * 0.4 + (0.6 * units**2).diag(), name, tolerance=1e-11)
 
 
 @named

@@ -22,7 +22,6 @@ from extautograd.functions.wrapping import require_callable
 from extautograd.numerics import clusters, spectra
 
 Solver = Callable[[np.ndarray], tuple[Any, Any]]
-_EPS64 = float(np.finfo(np.float64).eps)
 
 
 @uncompiled
@@ -41,10 +40,11 @@ def solve(A: Tensor, solver: Solver | None, *, hermitian: bool) -> tuple[Tensor,
     vectors = np.empty(A.shape, matrices.dtype if hermitian else np.complex128)
     if matrices.size and solver is None:
         values[...], vectors[...] = (np.linalg.eigh if hermitian else np.linalg.eig)(matrices)
-        clusters.merge(matrices, values, vectors, limits, _EPS64, hermitian)
+        require_range(values, limits)
+        clusters.merge(matrices, values, vectors, limits, spectra.EPS64, hermitian)
         if not hermitian:
-            values, vectors = spectra.in_order(values, vectors, _EPS64)
-        vectors = spectra.normalised(vectors, _EPS64)
+            values, vectors = spectra.in_order(values, vectors, spectra.EPS64)
+        vectors = spectra.normalised(vectors, spectra.EPS64)
     elif matrices.size and solver is not None:
         for index in np.ndindex(A.shape[:-2]):
             values[index], vectors[index] = _ask(solver, matrices[index], hermitian, limits)
@@ -69,6 +69,11 @@ def not_finite(where: list[int], entry: complex) -> ValueError:
     )
 
 
+def require_range(values: np.ndarray, limits: torch.finfo) -> None:
+    if not np.abs(values).max() <= np.float64(limits.max):
+        raise ValueError(f"An eigenvalue of A overflows {limits.dtype}. Scale A down.")
+
+
 def mapped_matrices(info: Any, in_dims: Sequence[Any], A: Tensor) -> Tensor:
     """For a vmap rule: the matrices, with the mapped axis in front."""
     (A,) = batch_first(info, in_dims[:1], A)
@@ -89,6 +94,7 @@ def _ask(
 ) -> tuple[np.ndarray, np.ndarray]:
     """One matrix's eigenpairs from a user's solver, which is trusted for nothing."""
     values, vectors = _unpack(solver(matrix.copy()), len(matrix))
+    require_range(values, limits)
     eps = roundoff((values, vectors))
     needed = max(eps, limits.eps)
     values, vectors = widened(values), spectra.normalised(widened(vectors), eps)

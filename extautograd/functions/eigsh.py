@@ -18,7 +18,7 @@ from torch.autograd import Function
 from extautograd.boundary import placement, require_tensor, to_array, to_tensor, widened
 from extautograd.functions.eig import Pair, over_gaps, pull_through_normalisation
 from extautograd.functions.eig_guard import guarded
-from extautograd.functions.eig_solver import not_finite
+from extautograd.functions.eig_solver import not_finite, require_range
 from extautograd.functions.transforms import full_precision, transforms_active, uncompiled
 from extautograd.numerics import spectra
 from extautograd.numerics.lowest import Lowest
@@ -76,12 +76,8 @@ class Eigsh(Function):
             grad_P = torch.diag_embed(grad_L) + over_gaps(M, L)
             Y = V @ grad_P + _beyond(ctx.lowest, pulled)
         columns = zip(Y.mT.contiguous(), V.mT.contiguous(), strict=True)
-        return (
-            sum(y[i] * v[j].conj() + v[i] * y[j].conj() for y, v in columns) / 2,
-            None,
-            None,
-            None,
-        )
+        grad_entries = sum(y[i] * v[j].conj() + v[i] * y[j].conj() for y, v in columns) / 2
+        return grad_entries, None, None, None
 
 
 def _stored(A: Tensor) -> Pair:
@@ -101,7 +97,15 @@ def _solve(entries: Tensor, places: Tensor, n: int, k: int, shift: float | None)
     matrix = spectra.hermitian_part(
         matrix, torch.finfo(precision).eps, "eigsh", "Store both triangles"
     )
-    return Lowest(matrix, k, shift, torch.finfo(torch.promote_types(precision, torch.float32)).eps)
+    sides = np.sign(where[0] - where[1])[numbers != 0]
+    if abs(sides.sum()) == np.count_nonzero(sides) > 1:  # A large diagonal hides this asymmetry.
+        raise ValueError(
+            "eigsh needs a Hermitian matrix, but A is triangular. Store both triangles."
+        )
+    limits = torch.finfo(torch.promote_types(precision, torch.float32))
+    lowest = Lowest(matrix, k, shift, limits.eps)
+    require_range(lowest.values, limits)
+    return lowest
 
 
 @uncompiled

@@ -12,7 +12,7 @@ import numpy as np
 import scipy.linalg
 
 from extautograd.numerics import spectra
-from extautograd.numerics.spectra import ROUND_OFF, adjoint, gaps_of
+from extautograd.numerics.spectra import EPS64, ROUND_OFF, adjoint, gaps_of
 
 NAMED: dict[str, Any] = {"exp": np.exp, "sqrt": np.emath.sqrt, "log": np.emath.log}
 Elementwise = Callable[[np.ndarray], np.ndarray]
@@ -24,7 +24,9 @@ GAUSS = list(zip((_NODES + 1) / 2, _WEIGHTS / 2, strict=True))
 CLOSE = 0.25
 # A number that is uncertain by more than this share is not known well enough to divide by.
 DOUBT = 0.1
-_EPS64, _TINY = np.finfo(np.float64).eps, np.finfo(np.float64).tiny
+# A step below this share of a function's size is its round-off, even if it works in float32.
+NOISE = 1e-6
+_TINY = np.finfo(np.float64).tiny
 
 
 def evaluate(matrix: np.ndarray, f: Choice, eps: float, E: np.ndarray | None = None) -> np.ndarray:
@@ -35,7 +37,7 @@ def evaluate(matrix: np.ndarray, f: Choice, eps: float, E: np.ndarray | None = N
         if not isinstance(f, str):
             name, instead = "A pair (f, df)", 'Use "exp", "sqrt" or "log" for a general matrix'
             matrix = spectra.hermitian_part(matrix, eps, name, instead)
-            return _hermitian(matrix, f, max(eps, _EPS64), E, ())
+            return _hermitian(matrix, f, eps, E, ())
         diagonal = np.sqrt(np.abs(matrix.diagonal(0, -2, -1)))
         sizes = np.abs(matrix) + diagonal[..., None] * diagonal[..., None, :]
         hermitian = (np.abs(matrix - adjoint(matrix)) <= 4 * eps * sizes).all((-2, -1))
@@ -51,7 +53,12 @@ def evaluate(matrix: np.ndarray, f: Choice, eps: float, E: np.ndarray | None = N
 
 
 def _hermitian(A: np.ndarray, f: Choice, eps: float, E: Any, index: tuple[int, ...]) -> np.ndarray:
-    L, V = np.linalg.eigh(A)
+    # LAPACK keeps more of the small eigenvalues' digits if the large entries come first.
+    order = np.argsort(-np.abs(A.diagonal(0, -2, -1)), kind="stable")[..., None]
+    L, V = np.linalg.eigh(
+        np.take_along_axis(np.take_along_axis(A, order, -2), order.swapaxes(-1, -2), -1)
+    )
+    V = np.take_along_axis(V, order.argsort(-2), -2)
     errors = spectra.errors(A, L, V, adjoint(V), eps)[0] if f != "exp" else 0 * L
     if f in ("sqrt", "log"):
         _require_smooth(A, f, L, errors, (np.abs(L) <= errors).any(-1), E is not None, index)
@@ -77,26 +84,36 @@ def _named_differences(L: np.ndarray, f: str) -> np.ndarray:
 
 def _differences(L: np.ndarray, errors: np.ndarray, f: Elementwise, df: Elementwise) -> np.ndarray:
     """Divided differences of any f. Where the quotient cancels, the mean of df stands in for it."""
-    slopes = _apply(df, L)
-    below, above = (_apply(df, L + side * (errors + _TINY)) for side in (-1, 1))
-    scale = np.abs(slopes).max(-1, keepdims=True) + _TINY**0.5
-    if not (smooth := (np.abs(above - below) <= DOUBT * scale) & np.isfinite(slopes)).all():
+    if not (smooth := _continuous(f, L, errors) & _continuous(df, L, errors)).all():
         *batch, i = np.argwhere(~smooth)[0].tolist()
         raise RuntimeError(
-            f"f has no derivative at the eigenvalue {L[*batch, i]:.6g} of A{batch or ''}: df is "
-            "not finite there, or jumps within round-off of it. Shift A, or smooth f."
+            f"f has no derivative at the eigenvalue {L[*batch, i]:.6g} of A{batch or ''}: f or df "
+            "is not finite there, or jumps within round-off of it. Shift A, smooth f, or use "
+            "float64 if f is only steep."
         )
-    a, steps, heights = L[..., None], L[..., None, :] - L[..., None], _apply(f, L)
+    a, steps = L[..., None], L[..., None, :] - L[..., None]
+    heights, slopes = _apply(f, L), _apply(df, L)
     rise = heights[..., None, :] - heights[..., None]
     mean = sum(weight * _apply(df, a + node * steps) for node, weight in GAUSS)
     sizes, miss = np.abs(heights), np.abs(rise - mean * steps)
     # The mean is the better where the two agree to round-off. An f that cancels inside, such as
     # log(1 + x), has more of that than its size shows: then a df that is straight must vouch.
-    straight = abs(2 * mean - slopes[..., None] - slopes[..., None, :]) <= _EPS64**0.5 * abs(mean)
-    trusted = miss <= ROUND_OFF * _EPS64 * (sizes[..., None] + sizes[..., None, :])
-    trusted |= straight & (miss <= _EPS64**0.5 * sizes.max(-1)[..., None, None])
+    straight = abs(2 * mean - slopes[..., None] - slopes[..., None, :]) <= EPS64**0.5 * abs(mean)
+    trusted = miss <= ROUND_OFF * EPS64 * (sizes[..., None] + sizes[..., None, :])
+    trusted |= straight & (miss <= EPS64**0.5 * sizes.max(-1)[..., None, None])
     trusted |= np.abs(steps) <= errors[..., None] + errors[..., None, :]
     return np.where(trusted, mean, rise / steps)
+
+
+def _continuous(f: Elementwise, L: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Where f changes far less across an eigenvalue's error than it does further out."""
+    near = errors + _TINY
+    far = np.maximum(1e3 * near, near**0.5 * np.abs(L).max(-1, keepdims=True) ** 0.5)
+    first, below, at, above, last = (_apply(f, L + step) for step in (-far, -near, 0, near, far))
+    further = np.fmax(np.abs(first - below), np.abs(last - above))  # One may leave f's domain.
+    noise = NOISE * np.abs(at).max(-1, keepdims=True)
+    change = np.abs(above - at) + np.abs(at - below)
+    return np.isfinite(change) & (change <= np.fmax(DOUBT * further, noise))
 
 
 def _apply(f: Elementwise, x: np.ndarray) -> np.ndarray:
@@ -110,9 +127,18 @@ def _apply(f: Elementwise, x: np.ndarray) -> np.ndarray:
 
 
 def _general(A: np.ndarray, f: Any, eps: float, E: Any, index: tuple[int, ...]) -> np.ndarray:
-    n = len(A)
+    """`f(A) = D f(D^-1 A D) D^-1`, where the diagonal D evens out the units of A's rows."""
     if E is not None and not np.isfinite(E).all():
         return np.full_like(E, np.nan)
+    # For exp, not below a norm of 1: its series would stop short of entries that D then magnifies.
+    sizes = np.abs(A) + (f == "exp") * np.eye(len(A))
+    units = scipy.linalg.matrix_balance(sizes, permute=False, separate=True)[1][0]
+    ratios = units[:, None] / units
+    return ratios * _balanced(A / ratios, f, eps, None if E is None else E / ratios, index)
+
+
+def _balanced(A: np.ndarray, f: Any, eps: float, E: Any, index: tuple[int, ...]) -> np.ndarray:
+    n = len(A)
     if f == "exp":  # Not expm, which cancels at close diagonal entries of a triangular matrix.
         return scipy.linalg.expm_frechet(A, 0 * A if E is None else E)[E is not None]
     # From the real Schur form, real eigenvalues come out exactly real, on one side of the cut.

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.sparse import eye_array, linalg
 
 from extautograd.numerics import clusters, spectra
-from extautograd.numerics.spectra import ROUND_OFF, adjoint
+from extautograd.numerics.spectra import EPS64, ROUND_OFF, adjoint
 
 SHIFTS = 12  # Each new shift is about thirty times closer, so this spans every scale.
 RESTARTS = 30  # A shift that needs more of ARPACK's restarts is worth replacing.
@@ -20,7 +20,6 @@ ROUGH = 1e-3  # The tolerance of a solve that only has to say roughly where an e
 STEPS = 5000  # Conjugate gradients usually take 10 to 20.
 MARGIN = 1e-8  # How far a first shift stays below a bound, as a share of the matrix's norm.
 Ritz = tuple[np.ndarray, np.ndarray, np.ndarray, bool]
-_EPS64 = float(np.finfo(np.float64).eps)
 
 
 class Lowest:
@@ -28,7 +27,7 @@ class Lowest:
 
     def __init__(self, matrix: Any, k: int, shift: float | None, eps: float) -> None:
         sums, diagonal = abs(matrix).sum(1), matrix.diagonal().real
-        self.norm = float(sums.max()) or 1.0
+        self.norm = float(max(sums.max() or 1, np.finfo(float).tiny))  # Or 1 / norm overflows.
         self._matrix, self._eps = matrix / self.norm, eps  # From here on, the norm is 1.
         self._rng, self._restarts = np.random.default_rng(0), RESTARTS
         # No eigenvalue lies below Gershgorin's bound, but one may lie on it.
@@ -51,7 +50,7 @@ class Lowest:
             values[members] = clusters.mean(values[members])
             vectors[:, members] = clusters.generic(vectors[:, members], hermitian=True)
         self.values = values[:k] * self.norm
-        self.vectors = spectra.normalised(vectors[:, :k], _EPS64)
+        self.vectors = spectra.normalised(vectors[:, :k], EPS64)
 
     def beyond(self, grad_vectors: np.ndarray) -> np.ndarray:
         """For each pair, the `x` outside the vectors' span with `(value - A) x = grad` there."""
@@ -64,9 +63,7 @@ class Lowest:
                 continue
             # Outside that span, A - value is positive definite, and close to A - shift.
             system = _outside(V, lambda x, value=value: self._matrix @ x - value * x, 1)
-            side = _without(
-                V, _without(V, grad / size)
-            )  # Twice, as the first may leave only noise.
+            side = _without(V, _without(V, grad / size))  # The first may leave only noise.
             x, failed = linalg.cg(
                 system, side, rtol=1e-14, maxiter=STEPS, M=_outside(V, self._solve, 1)
             )
@@ -136,7 +133,7 @@ class Lowest:
         weights = np.abs(vectors) ** 2  # As in spectra.errors.
         spread = np.sqrt((weights * (abs(self._matrix).power(2) @ weights)).sum(0))
         errors = self._eps * (ROUND_OFF * spread + np.abs(values)) + 2 * residuals
-        return values, vectors, errors, residuals.max() <= 8 * ROUND_OFF * _EPS64
+        return values, vectors, errors, residuals.max() <= 8 * ROUND_OFF * EPS64
 
     def _factor(self, shift: float, proven: bool = False) -> bool:
         """Move to `shift` if it lies below the spectrum, which is if every pivot is positive."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+EPS64 = float(np.finfo(np.float64).eps)
 # Numbers closer than this many roundings are the same number, computed twice.
 ROUND_OFF = 32
 # Entries of a vector tie if this share of their digits agree: vectors lose more than values do.

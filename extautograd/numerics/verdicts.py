@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from extautograd.numerics.clusters import SKEW, named
-from extautograd.numerics.spectra import ROUND_OFF, adjoint, errors, gaps_of, size_of
+from extautograd.numerics.spectra import EPS64, ROUND_OFF, adjoint, errors, gaps_of, size_of
 
 # At gaps below this share of the spectrum, dividing round-off by the gap costs over two digits.
 NEAR = 3e-3
@@ -129,7 +129,7 @@ class Spectrum:
         That is by a few units of the values' last place: whole ones, or n-ths for a mean. Size
         alone would not tell such a fit from a loss that is merely small.
         """
-        unit = np.spacing(np.abs(self.values.real[..., None])) * self.eps / np.finfo(float).eps
+        unit = np.spacing(np.abs(self.values.real[..., None])) * self.eps / EPS64
         units = gaps_of(grad_L.real) * 2 * grad_L.shape[-1] / unit
         whole = np.abs(units - units.round()) <= ROUND_OFF * self.eps * units
         # Values near zero have too fine a last place to tell by, so there it must be negligible.
