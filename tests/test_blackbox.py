@@ -182,6 +182,11 @@ def test_no_stand_in_fits_noise():
         gradient(ea.surrogate(np.sum), random(5000))
 
 
+def stripe(p):
+    rows, columns = np.indices((24, 24)) / 24
+    return abs(rows - p[0] * columns - p[1] * (1 - columns)) < 0.06
+
+
 def disc(p):
     rows, columns = np.indices((24, 24)) / 24
     return np.hypot(rows - p[0], columns - p[1]) < 0.1 + 0.2 * p[2]
@@ -205,6 +210,7 @@ def disc(p):
             {"quantum": pytest.approx(1e-5), "straight_through": pytest.approx(1, abs=0.05)},
         ),
         (disc, 3, "smoothed", {"smooth": False, "straight_through": None, "quantum": 1}),
+        (stripe, 2, "smoothed", {"smooth": False}),
         (turned, 100, "surrogate", {"straight_through": pytest.approx(0, abs=0.1)}),
         (lambda x: np.round(8 * x) / 8, 5000, "surrogate", {"calls_per_step": 4}),
         (lambda x: np.sum(np.round(8 * x)), 5000, "smoothed", {"calls_per_step": 4 * 33}),

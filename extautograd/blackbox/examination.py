@@ -9,6 +9,7 @@ from extautograd.blackbox import widths
 from extautograd.functions.probing.tables import Tables
 from extautograd.numerics.directions import Pair, directions, pair
 from extautograd.numerics.fits import Job, Line, Request
+from extautograd.numerics.ladder import LOST
 from extautograd.numerics.search import Column, probes_for, search
 
 # The elements, and the samples, that are searched as finite_difference would, and for how long.
@@ -52,7 +53,7 @@ def examine(tables: Tables, rng: np.random.Generator) -> Findings:
     jobs = (_along(tables.line(j), few) for j in rng.permutation(n)[:ELEMENTS].tolist())
     columns, noises, quanta = zip(*tables.run(jobs), strict=True)
     heard = np.array([column.heard[few].any(-1) for column in columns])
-    rough = np.array([(column.lost | column.broken.any(-1))[few] for column in columns])
+    rough = np.array([_is_rough(column)[few] for column in columns])
     steps = np.concatenate([column.step[few & (column.record.noise > 0)] for column in columns])
     here, there = _nudges(tables, width, rng)
     inputs = [
@@ -83,6 +84,12 @@ def _along(line: Line, active: np.ndarray) -> Job:
     steps = np.abs(np.diff(values, axis=0))
     rounded = noisy & (steps == 0).any(0) & (steps > 0).any(0)
     return column, column.noise[noisy], np.where(steps > 0, steps, np.inf).min(0)[rounded]
+
+
+def _is_rough(column: Column) -> np.ndarray:
+    """For each sample. A hard edge makes stairs too, but of a step or two for each pixel."""
+    clear = (column.error < LOST * np.abs(column.slope)).any(-1)
+    return column.lost | column.broken.any(-1) | (column.stairs.any(-1) & ~clear)
 
 
 def _typical(parts: Sequence[np.ndarray]) -> float | None:
