@@ -1,5 +1,7 @@
 """The look of the course's figures."""
 
+import warnings
+
 import matplotlib as mpl
 from cycler import cycler
 
@@ -9,6 +11,8 @@ _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]
 
 def use_style() -> None:
     """Apply the course's style to the figures that follow. `C0` is blue and `C1` is vermilion."""
+    # torch's forward mode warns of its own use of TorchScript, which no learner can mend.
+    warnings.filterwarnings("ignore", message=".*torch.jit.script.* is deprecated")
     mpl.rcParams.update(
         {
             "axes.prop_cycle": cycler(color=_COLOURS),

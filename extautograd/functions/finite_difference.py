@@ -120,5 +120,6 @@ class Differenced(Probed):
         return columns.memory, memory  # From the same memory, the same probes follow.
 
 
+@uncompiled
 def _occasion(fn: ArrayFunction | Occasion, step: Any) -> Occasion:
     return fn if isinstance(fn, Occasion) else Differenced(BlackBox(fn), step)._occasion({})

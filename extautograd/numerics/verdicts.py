@@ -89,8 +89,9 @@ class Spectrum:
             return self.repeats, self.repeats  # The usual case: no slope is near to being noise.
         slopes, top = np.abs(M), np.abs(grad_V).max((-2, -1), keepdims=True) + np.finfo(float).tiny
         pulls = top * np.linalg.norm(grad_V * (1 / top), axis=-2, keepdims=True)
-        # The loss's own arithmetic rounds each column of its gradient.
-        pull = np.maximum(pulls, pulls.swapaxes(-1, -2))
+        # The loss's own arithmetic rounds each column of its gradient. One that is small by
+        # cancellation carries the round-off of the larger ones.
+        pull = np.minimum(8 * np.maximum(pulls, pulls.swapaxes(-1, -2)), _largest(pulls))
         condition = np.minimum(self.conditions[..., None], self.conditions[..., None, :])
         rounding = self.eps * (ROUND_OFF + 2 * condition)
         lost = self.near & (slopes <= rounding * pull) & (pull > 0)

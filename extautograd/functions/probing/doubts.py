@@ -72,6 +72,8 @@ class Doubts:
     def _unmoved(self, probed: Sequence[int]) -> str | None:
         """The first element and output between which a zero may be rounding's doing."""
         tables, others = self.tables, ", or of any element beside it," * (len(probed) > 1)
+        for sample in np.flatnonzero(self.coarse & (self.still >= 0)).tolist():
+            return f"{tables.element(sample, self.still[sample])} changed the output"
         # An output may well depend only on elements that were not probed.
         whole = len(probed) == tables.x.shape[1] and len(tables.positions) == len(
             tables.call.bounds
@@ -88,6 +90,4 @@ class Doubts:
                 return (
                     f"{tables.element(np.nonzero(unheard)[0][0], probed[0])}{others} changed {name}"
                 )
-        for sample in np.flatnonzero(self.coarse & (self.still >= 0)).tolist():
-            return f"{tables.element(sample, self.still[sample])} changed the output"
         return None
