@@ -41,6 +41,13 @@ def test_gradients_through_compiled_code(name):
 @pytest.mark.parametrize("transform", [with_backward, jacrev, along_itself])
 @pytest.mark.parametrize("name", ALL)
 def test_derivatives_taken_inside_compiled_code(name, transform):
+    def plain(x):
+        y = x * x
+        torch._dynamo.graph_break()
+        return y.sin()
+
+    if not torch.allclose(compiled(transform(plain))(X), transform(plain)(X)):
+        pytest.skip("this torch gets it wrong across any graph break, with no Function of ours")
     ours, truth = ALL[name]
     f = compiled(transform(ours))
     for x in (X, X + 1):

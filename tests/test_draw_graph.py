@@ -71,6 +71,9 @@ def test_after_backward_nothing_is_saved():
     assert not any("saves" in label for label in labels(ea.draw_graph(y)))
 
 
+@pytest.mark.skipif(
+    not hasattr(torch._C._autograd.SavedTensor, "data"), reason="this torch can only unpack"
+)
 def test_a_checkpoint_is_not_rerun():
     calls = []
     y = checkpoint(lambda x: calls.append(1) or x.sin(), random(2), use_reentrant=False)

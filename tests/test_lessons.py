@@ -65,6 +65,9 @@ def test_the_solutions_pass_in_place(path, notebook, tmp_path):
     names = [f"{path.name[:2]}.{cell.id}" for cell in code(notebook, "exercise")]
     for cell, name in zip(code(notebook, "exercise"), names, strict=True):
         cell.source = (NOTEBOOKS / "solutions" / f"{name.replace('.', '_')}.py").read_text()
+    # nbval runs the body of the lesson, and no exercise may lean on it.
+    start = notebook.cells.index(code(notebook, "exercise")[0])
+    notebook.cells = [code(notebook)[0], *notebook.cells[start:]]
     NotebookClient(notebook).execute(cwd=tmp_path)
     verdicts = re.findall(r"^(\d\d\.\w+): (.*)", printed(code(notebook)), re.MULTILINE)
     assert verdicts == [(name, "passed.") for name in names]

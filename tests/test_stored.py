@@ -1,7 +1,7 @@
 """A model that holds wrappers, saved by a release, must load in every later one.
 
-Each file in stored/ is `torch.save` of a dict of wrappers, after one backward through each wrapper at
-`X`. Add one for a release that changes what a wrapper holds, and keep the old ones.
+Each file in stored/ is `torch.save` of a dict of wrappers, after one backward through each
+at `X`. Add one for a release that changes what a wrapper holds, and keep the old ones.
 """
 
 import numpy as np

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from extautograd.boundary import require_tensor
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FILL = {"leaf": "#CFE6F5", "custom": "#FBD9BF", "torch": "#F0F0F0", "cut": "white"}
+# Older releases, such as 2.9, show a saved tensor only by unpacking it.
+_CAN_PEEK = hasattr(torch._C._autograd.SavedTensor, "data")
 _LONGEST = 40  # Characters in a line of a label.
 _CHARACTER, _LINE, _GAP = 0.078, 0.17, 0.42  # Inches.
 
@@ -91,15 +94,19 @@ def _saved(node: Any) -> list[str]:
             continue
         name = attribute.removeprefix("_raw_saved_").replace("tensors", "tensor")
         try:
-            raw = getattr(node, attribute)
+            raw = getattr(node, attribute if _CAN_PEEK else _unpacked(attribute))
         except RuntimeError:  # A backward has freed them.
             continue
         for item in raw if isinstance(raw, tuple) else [raw]:
-            if isinstance(data := getattr(item, "data", None), Tensor):
+            if isinstance(data := item.data if _CAN_PEEK and item else item, Tensor):
                 lines.append(f"saves {name} {_shape(data)}")
             elif data is not None:
                 lines.append(f"saves {name} (packed by a hook)")
     return lines if len(lines) <= 4 else [*lines[:3], f"and {len(lines) - 3} more"]
+
+
+def _unpacked(attribute: str) -> str:
+    return "saved_tensors" if attribute == "_raw_saved_tensors" else attribute.removeprefix("_raw")
 
 
 def _shape(tensor: Tensor) -> str:
