@@ -66,7 +66,8 @@ def test_jupyter_starts_on_loopback_with_a_token(tmp_path):
     with subprocess.Popen(command, env=environment) as server:
         try:
             deadline = time.monotonic() + 120
-            while not list(runtime.glob("jpserver-*-open.html")):  # Written after the .json.
+            # Written after the .json, and empty for a moment.
+            while not any(page.read_text() for page in runtime.glob("jpserver-*-open.html")):
                 assert server.poll() is None and time.monotonic() < deadline
                 time.sleep(0.1)
             info = json.loads(next(runtime.glob("jpserver-*.json")).read_text())
