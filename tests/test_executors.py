@@ -16,6 +16,7 @@ from distributed import Client, LocalCluster
 from helpers import close, gradient, leaf, random
 
 import extautograd as ea
+from extautograd.functions.probing.running import Task, run_all
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +79,19 @@ def test_probes_do_run_elsewhere_and_their_failures_come_back(executor):
     close(gradient(ea.finite_difference(fn, executor=executor), leaf([1.0])), [2], 1e-8)
     with pytest.raises(Exception, match=r"(?s)too far.*a probe beside 1"):
         gradient(ea.finite_difference(fn, executor=executor, step=0.1), leaf([1.0]))
+
+
+def test_equal_calls_are_each_run_and_long_rounds_keep_their_order(executor):
+    def noisy(x):
+        return x + np.random.default_rng().normal(size=x.shape) / 1e3
+
+    x = random(80)
+    close(
+        gradient(ea.finite_difference(np.square, step=0.5, executor=executor, progress=False), x),
+        2 * x,
+    )
+    tasks = [Task(noisy, [np.zeros(1)], is_probe=True)] * 4
+    assert len({result.outputs[0].item() for result in run_all(tasks, executor, 64)}) == 4
 
 
 def test_a_worker_that_dies_is_an_error(cluster):

@@ -4,11 +4,13 @@ import os
 import pickle
 import sys
 import time
+import uuid
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Executor, Future
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,8 @@ from extautograd.functions.wrapping import ArrayFunction, name_of, output_arrays
 
 # Work that ends sooner than this, in seconds, shows no progress bar.
 PATIENCE = 3.0
+# From this many probes in flight, half as many parcels still keep the workers busy.
+PLENTY = 64
 
 
 class Result(NamedTuple):
@@ -46,6 +50,20 @@ class Task:
             return error if os.getpid() == self.home else _portable(error)
         # Copied at once: fn may fill the same buffer on its next call.
         return Result([widened(y) for y in outputs], isinstance(result, tuple), roundoff(outputs))
+
+
+class Parcel:
+    """What an executor gets. No dataclass: Dask would print the arrays to name it."""
+
+    def __init__(self, tasks: list[Task]) -> None:
+        self.tasks = tasks
+
+    def __call__(self) -> list[Result | Exception]:
+        return [task() for task in self.tasks]
+
+    def __dask_tokenize__(self) -> str:
+        """Dask would hash the calls, slowly, and run equal ones once, which would hide noise."""
+        return uuid.uuid4().hex
 
 
 class Progress:
@@ -80,15 +98,19 @@ def run_all(
     if executor is None:
         yield from (task() for task in tasks)
         return
-    pending: deque[Future[Result | Exception]] = deque()
+    tasks = iter(tasks)
+    first = list(islice(tasks, in_flight + 1))
+    # A cluster spends milliseconds on each parcel, so where there is work for all they go in twos.
+    size, tasks = 2 if len(first) > in_flight >= PLENTY else 1, chain(first, tasks)
+    pending: deque[Future[list[Result | Exception]]] = deque()
     try:
-        for task in tasks:
-            if len(pending) == in_flight:
-                yield _through(task, pending[0].result)
+        while parcel := list(islice(tasks, size)):
+            if len(pending) == in_flight // size:
+                yield from _through(first[0], pending[0].result)
                 pending.popleft()
-            pending.append(_through(task, executor.submit, task))
+            pending.append(_through(first[0], executor.submit, Parcel(parcel)))
         while pending:
-            yield _through(task, pending[0].result)
+            yield from _through(first[0], pending[0].result)
             pending.popleft()
     finally:
         for future in reversed(pending):

@@ -101,7 +101,7 @@ class Tables:
     def run(self, jobs: Iterable[Job]) -> Iterator[Any]:
         """The result of each job, in order. With an executor, several ask for probes at once."""
         box, jobs = self.call.box, iter(jobs)
-        at_once = 1 if box.executor is None else max(1, box.in_flight // self.cost)
+        at_once = 1 if box.executor is None else max(1, 2 * box.in_flight // self.cost)
         while group := list(islice(jobs, at_once)):
             answers: dict[int, Any] = dict.fromkeys(range(len(group)))
             results = {}
