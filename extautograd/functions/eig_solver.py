@@ -36,10 +36,11 @@ def solve(A: Tensor, solver: Solver | None, *, hermitian: bool) -> tuple[Tensor,
     precision = torch.promote_types(precision, torch.float32)  # torch solves nothing in half.
     limits = torch.finfo(precision)
     # The results' kind depends on the input's alone, never on what the solver happens to return.
-    values = np.empty(A.shape[:-1], np.float64 if hermitian else np.complex128)
-    vectors = np.empty(A.shape, matrices.dtype if hermitian else np.complex128)
+    values: np.ndarray = np.empty(A.shape[:-1], np.float64 if hermitian else np.complex128)
+    vectors: np.ndarray = np.empty(A.shape, matrices.dtype if hermitian else np.complex128)
     if matrices.size and solver is None:
-        values[...], vectors[...] = (np.linalg.eigh if hermitian else np.linalg.eig)(matrices)
+        pairs = np.linalg.eigh(matrices) if hermitian else np.linalg.eig(matrices)
+        values[...], vectors[...] = pairs
         require_range(values, limits)
         clusters.merge(matrices, values, vectors, limits, spectra.EPS64, hermitian)
         if not hermitian:
