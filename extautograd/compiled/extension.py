@@ -79,6 +79,8 @@ def _torch_flags() -> list[str]:
             "Debian or Ubuntu, or `dnf install python3-devel` on Fedora."
         )
     headers = [root / "include", root / "include/torch/csrc/api/include", python]
+    # conda-forge keeps libtorch's headers with the environment's others.
+    headers += filter(Path.is_dir, [Path(sys.prefix, "include/torch/csrc/api/include")])
     return [
         "-std=c++20",
         "-fvisibility=hidden",  # Or two builds of one cell could share its static variables.
