@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+import warnings
 import weakref
 from pathlib import Path
 
@@ -68,6 +69,11 @@ def test_batched_gradients_are_refused_by_outside_code(name):
 def test_tracing_is_refused(ours, truth):
     with pytest.raises(NotImplementedError, match="make_fx"):
         make_fx(lambda x: ours(x))(X)
+    with (
+        pytest.raises(NotImplementedError, match=r"jit\.trace"),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        torch.jit.trace(lambda x: ours(x), X)
 
 
 @cases

@@ -1,5 +1,7 @@
 """finite_difference: the same tests on both languages at a given step, and then C++'s own step."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -186,3 +188,65 @@ def test_cpp_says_when_two_steps_disagree():
     with pytest.warns(UserWarning, match="may be round-off"):
         slope = gradient(ea.cpp.finite_difference(lambda x: np.log(1 + x) + x), leaf(1e-14))
     close(slope, 2, 1e-7)
+
+
+def in_float32(fn):
+    return lambda x: fn(x).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("fn", "x", "words"),
+    [
+        (np.sin, 1e6, "sharp bend"),
+        (in_float32(np.sin), 1000.0, "sharp bend"),
+        (lambda x: abs(x - 1), 1.0, "kink"),
+        (in_float32(lambda x: 100 + x), 0.002, "more than round-off"),
+        (lambda x: 1e12 + x**2, 3.0, "more than round-off"),
+        (in_float32(lambda x: np.maximum(x, 1e-3)), 5e-4, "may be round-off"),
+        (lambda x: np.maximum(x, 1e-8), 1e-12, "may be round-off"),
+    ],
+)
+def test_cpp_says_when_its_step_does_not_suit(fn, x, words):
+    with pytest.warns(UserWarning, match=words):
+        gradient(ea.cpp.finite_difference(fn), leaf(x))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cast", [lambda fn: fn, in_float32], ids=["float64", "float32"])
+@pytest.mark.parametrize("x", [2.0, 2 + 1e-6, 2.01])
+def test_cpp_does_not_take_a_peak_for_roughness(cast, x):
+    for fn, slope in (
+        (lambda x: np.cos(x - 2), np.sin(2 - x)),
+        (lambda x: (x - 2) ** 2, 2 * x - 4),
+    ):
+        close(gradient(ea.cpp.finite_difference(cast(fn)), leaf(x)), slope, 1e-5)
+
+
+def test_cpp_keeps_to_the_flat_side_of_a_clamp():
+    f = ea.cpp.finite_difference(lambda x: np.log(np.maximum(x, 1e-8)))
+    with pytest.warns(UserWarning, match="If fn is flat there"):
+        assert gradient(f, leaf(1e-9)) == 0
+
+
+def test_cpp_notices_a_function_that_changed_after_forward():
+    state, x = {"factor": 1}, leaf(1.0)
+    y = ea.cpp.finite_difference(lambda x: state["factor"] * x)(x)
+    state["factor"] = 3
+    with pytest.warns(UserWarning, match="changed since the forward"):
+        y.backward()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        ea.cpp.finite_difference,
+        ea.finite_difference,
+        partial(ea.finite_difference, step=1e-202),
+        ea.smoothed,
+        ea.surrogate,
+    ],
+)
+def test_a_slope_that_overflows_is_refused(wrap):
+    with pytest.raises(ValueError, match="overflows float64"):
+        gradient(wrap(np.reciprocal), leaf([1e-200]))

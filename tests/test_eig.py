@@ -1,3 +1,5 @@
+"""eig and eigh. All but forward mode, vmap and clusters runs on both languages."""
+
 import mpmath
 import numpy as np
 import pytest
@@ -11,23 +13,36 @@ from torch.func import vmap
 
 import extautograd as ea
 
-both = pytest.mark.parametrize("solve", [ea.eig, ea.eigh])
+SOLVES = {"eig": ea.eig, "eigh": ea.eigh, "cpp.eig": ea.cpp.eig, "cpp.eigh": ea.cpp.eigh}
+every = pytest.mark.parametrize("solve", SOLVES.values(), ids=list(SOLVES))
+in_python = pytest.mark.parametrize("solve", [ea.eig, ea.eigh])
+languages = pytest.mark.parametrize("home", [ea, ea.cpp], ids=["python", "cpp"])
+problems = pytest.mark.parametrize("name", ["eig", "eigh"])
 fields = pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+
+
+def hermitian(solve):
+    return solve.__name__ == "eigh"
+
+
+def is_python(solve):
+    return solve in (ea.eig, ea.eigh)
 
 
 def matrix(solve, *shape, dtype=torch.float64):
     a = torch.randn(*shape, shape[-1], dtype=dtype)
-    return (a + a.mH if solve is ea.eigh else a).requires_grad_()
+    return (a + a.mH if hermitian(solve) else a).requires_grad_()
 
 
 def with_spectrum(solve, values, dtype=torch.float64):
     basis = torch.randn(len(values), len(values), dtype=dtype)
-    basis = torch.linalg.qr(basis).Q if solve is ea.eigh else basis
+    basis = torch.linalg.qr(basis).Q if hermitian(solve) else basis
     return (basis * torch.tensor(values, dtype=dtype) @ basis.inverse()).requires_grad_()
 
 
 def scrambled(a):
     """A right answer in the worst form: complex, shuffled, rescaled, its input destroyed."""
+    assert a.flags.c_contiguous and a.dtype in (np.float64, np.complex128)
     rng = np.random.default_rng(0)
     values, vectors = scipy.linalg.eig(a.astype(complex))
     a[...] = np.nan
@@ -37,26 +52,30 @@ def scrambled(a):
 
 def in_float32(a):
     solve = scipy.linalg.eigh if scipy.linalg.ishermitian(a) else scipy.linalg.eig
-    values, vectors = solve(a.astype(np.complex64))
-    return values.astype(complex), vectors.astype(complex)
+    return solve(a.astype(np.complex64))
 
 
-@both
+def in_float32_but_widened(a):
+    return tuple(part.astype(complex) for part in in_float32(a))
+
+
+@every
 @fields
 @pytest.mark.parametrize("shape", [(1,), (4,), (2, 3)])
 @pytest.mark.parametrize("solver", [None, scrambled])
 def test_gradcheck_on_raw_values_and_vectors(solve, dtype, shape, solver):
     a = matrix(solve, *shape, dtype=dtype)
-    assert gradcheck(lambda a: solve(a, solver=solver), a, check_forward_ad=True)
+    assert gradcheck(lambda a: solve(a, solver=solver), a, check_forward_ad=is_python(solve))
 
 
-@both
+@every
 @fields
 def test_second_order(solve, dtype):
-    assert gradgradcheck(solve, matrix(solve, 3, dtype=dtype), check_fwd_over_rev=True)
+    a = matrix(solve, 3, dtype=dtype)
+    assert gradgradcheck(solve, a, check_fwd_over_rev=is_python(solve))
 
 
-@both
+@in_python
 @fields
 def test_against_forty_digits(solve, dtype):
     """The derivative of every value and vector entry, phase included, along one direction."""
@@ -84,24 +103,67 @@ def test_against_forty_digits(solve, dtype):
     close((grad.conj() * direction).sum().real, np.vdot(np.vstack(weights), slope).real, 1e-11)
 
 
-@both
+@every
+@fields
+def test_against_torch_on_a_loss_that_ignores_phase(solve, dtype):
+    a, weights = matrix(solve, 2, 3, 7, dtype=dtype), torch.randn(7, 1, dtype=torch.float64)
+
+    def grad(solve):
+        values, vectors = solve(a)
+        loss = (values.real[..., None, :].sin() * weights * vectors.abs().square()).sum()
+        return torch.autograd.grad(loss, a)[0]
+
+    close(grad(solve), grad(getattr(torch.linalg, solve.__name__)), 1e-10)
+
+
+@problems
+@fields
+@pytest.mark.parametrize("solver", [None, scrambled])
+def test_the_languages_agree_on_order_phase_and_gradient(name, dtype, solver):
+    a = matrix(SOLVES[name], 10, 6, dtype=dtype)
+    got, want = getattr(ea.cpp, name)(a, solver=solver), getattr(ea, name)(a)
+    assert isinstance(got, tuple)
+    torch.testing.assert_close(got, want, rtol=0, atol=1e-11)
+    largest = got[1].gather(-2, got[1].abs().argmax(-2, keepdim=True))
+    assert torch.equal(largest, largest.abs().to(largest.dtype))
+    grads = [torch.randn_like(y) for y in want]
+    close(*(torch.autograd.grad(pair, a, grads)[0] for pair in (got, want)), 1e-9)
+
+
+@problems
+@pytest.mark.parametrize("solver", [None, scrambled])
+def test_the_languages_agree_where_entries_or_real_parts_tie(name, solver):
+    chain = torch.tensor(scipy.linalg.toeplitz([2.0, -1, 0, 0, 0]))
+    a = chain if name == "eigh" else chain.tril() - chain.triu(1)  # Every real part is 2.
+    torch.testing.assert_close(getattr(ea.cpp, name)(a, solver=solver), getattr(ea, name)(a))
+
+
+@languages
+def test_eigh_keeps_its_precision_under_autocast(home):
+    a = matrix(home.eigh, 5, dtype=torch.float32)
+    want = gradient(lambda a: home.eigh(a)[1][0] ** 4, a)
+    with torch.autocast("cpu"):
+        close(gradient(lambda a: home.eigh(a)[1][0] ** 4, a), want, 1e-6)
+
+
+@every
 @given(data=st.data(), batch=shapes, n=st.integers(0, 4), dtype=st.sampled_from(REAL + COMPLEX))
 def test_any_shape_stride_and_dtype(solve, data, batch, n, dtype):
     a = data.draw(views((*batch, n, n), dtype))
     equal_rows = a.stride(-2) == 0
-    if solve is ea.eigh:
+    if hermitian(solve):
         a = (a + a.mH).mH
     values, vectors = solve(a.requires_grad_())
     precision = torch.promote_types(dtype, torch.float32)
-    assert vectors.dtype == (precision if solve is ea.eigh else precision.to_complex())
-    assert values.dtype == (precision.to_real() if solve is ea.eigh else precision.to_complex())
+    assert vectors.dtype == (precision if hermitian(solve) else precision.to_complex())
+    assert values.dtype == (precision.to_real() if hermitian(solve) else precision.to_complex())
     close(a.to(vectors.dtype) @ vectors, vectors * values[..., None, :], 1e-5)
     if n < 3 or not equal_rows:  # They would repeat the eigenvalue 0.
         (got,) = torch.autograd.grad(values.real.sum(), a)
         close(got, torch.eye(n, dtype=dtype).expand_as(a), 1e-3)
 
 
-@both
+@every
 @fields
 def test_order_and_normalisation_whatever_the_solver(solve, dtype):
     a = matrix(solve, 20, 6, dtype=dtype).detach()
@@ -115,13 +177,13 @@ def test_order_and_normalisation_whatever_the_solver(solve, dtype):
     torch.testing.assert_close(solve(a, solver=in_float32), (values, vectors), rtol=0, atol=1e-3)
 
 
-@both
+@every
 def test_solvers_agree_where_entries_tie(solve):
     chain = torch.tensor(scipy.linalg.toeplitz([2.0, -1, 0, 0, 0]))
     torch.testing.assert_close(solve(chain, solver=scrambled), solve(chain))
 
 
-@both
+@every
 @pytest.mark.parametrize("scale", [1e-150, 1e-11, 1e9, 1e150])
 @pytest.mark.parametrize("solver", [None, np.linalg.eig])
 def test_any_scale(solve, scale, solver):
@@ -139,28 +201,32 @@ def test_torchs_own_solvers_are_not_called(monkeypatch):
         close(gradient(lambda a, f=solve: f(a)[0].real, matrix(solve, 3)), torch.eye(3).double())
 
 
-def test_eigh_solves_the_hermitian_part():
+@languages
+def test_eigh_solves_the_hermitian_part(home):
     a = leaf([[1.0, 2.0001], [2.0, 1.0]])
-    close(ea.eigh(a)[0], [-1.00005, 3.00005])
-    close(gradient(lambda a: ea.eigh(a)[0][1], a), [[0.5, 0.5], [0.5, 0.5]])
+    close(home.eigh(a)[0], [-1.00005, 3.00005])
+    close(gradient(lambda a: home.eigh(a)[0][1], a), [[0.5, 0.5], [0.5, 0.5]])
 
 
+@languages
 @pytest.mark.parametrize("solver", [np.linalg.eig, scrambled])
-def test_eigh_is_orthonormal_at_repeated_eigenvalues_from_a_general_solver(solver):
+def test_eigh_is_orthonormal_at_repeated_eigenvalues_from_a_general_solver(home, solver):
     for _ in range(20):
-        a = with_spectrum(ea.eigh, [1, 1, 1, 2, 2, 5])
-        values, vectors = ea.eigh(a, solver=solver)
+        a = with_spectrum(home.eigh, [1, 1, 1, 2, 2, 5])
+        values, vectors = home.eigh(a, solver=solver)
         close(vectors * values @ vectors.T, a)
 
 
-def test_eigh_refuses_vectors_that_miss_part_of_a_subspace():
+@languages
+def test_eigh_refuses_vectors_that_miss_part_of_a_subspace(home):
     a = torch.tensor([2.0, 1.0, 1.0]).diag()
     with pytest.raises(ValueError, match="too nearly parallel"):
-        ea.eigh(a, solver=lambda a: (np.diag(a), np.eye(3)[:, [0, 1, 1]] + 1e-9 * np.eye(3)[0]))
+        home.eigh(a, solver=lambda a: (np.diag(a), np.eye(3)[:, [0, 1, 1]] + 1e-9 * np.eye(3)[0]))
 
 
-def test_integer_matrices():
-    close(ea.eigh(torch.tensor([[2, 1], [1, 2]]))[0], [1, 3], 1e-6)
+@languages
+def test_integer_matrices(home):
+    close(home.eigh(torch.tensor([[2, 1], [1, 2]]))[0], [1, 3], 1e-6)
 
 
 def refused(solve, a, **settings):
@@ -174,9 +240,9 @@ def refused(solve, a, **settings):
     return False
 
 
-@both
+@every
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex128])
-@pytest.mark.parametrize("solver", [None, in_float32])
+@pytest.mark.parametrize("solver", [None, in_float32, in_float32_but_widened])
 def test_a_basis_is_refused_at_repeated_eigenvalues_and_not_at_distinct_ones(solve, dtype, solver):
     for _ in range(30):
         assert refused(solve, with_spectrum(solve, [1, 1, 2, 4], dtype), solver=solver)
@@ -184,55 +250,64 @@ def test_a_basis_is_refused_at_repeated_eigenvalues_and_not_at_distinct_ones(sol
         assert not refused(solve, matrix(solve, 8, dtype=dtype), solver=solver)
 
 
-@both
+@every
 def test_a_basis_is_refused_at_plain_repeats(solve):
     for a in (torch.eye(3), torch.zeros(2, 2), torch.ones(6, 6), torch.tensor([1.0, 1, 2]).diag()):
         assert refused(solve, a.double().requires_grad_())
 
 
+@problems
+def test_cpp_refuses_any_loss_at_repeats_and_names_them(name):
+    batch = leaf([[1, 2, 3], [5, 5, 3]]).diag_embed()
+    with pytest.raises(RuntimeError, match=r"Eigenvalues 1 and 2 of A\[1\], 5 and 5.*perturbation"):
+        gradient(lambda a: getattr(ea.cpp, name)(a)[0].real, batch)
+
+
+@languages
 @pytest.mark.parametrize("n", [2, 3, 5, 30])
-def test_defective_matrices_are_refused(n):
+def test_defective_matrices_are_refused(home, n):
     for shift in (0, 2):
         jordan = (shift * torch.eye(n) + torch.ones(n - 1).diag(1)).double()
         basis = torch.randn(n, n).double()
-        assert refused(ea.eig, (basis @ jordan @ basis.inverse()).requires_grad_())
-        assert refused(ea.eig, jordan.requires_grad_())
+        assert refused(home.eig, (basis @ jordan @ basis.inverse()).requires_grad_())
+        assert refused(home.eig, jordan.requires_grad_())
 
 
-def test_nearly_parallel_eigenvectors_are_refused_where_the_precision_is_too_low():
+@languages
+def test_nearly_parallel_eigenvectors_are_refused_where_the_precision_is_too_low(home):
     a = (1 + 0.01 * torch.arange(6.0)).diag() + torch.ones(5).diag(1)
     with pytest.raises(RuntimeError, match=r"nearly parallel.*float64"):
-        ea.eig(a.requires_grad_())[0].real.sum().backward()
-    close(gradient(lambda a: ea.eig(a)[0].real, a.double()), torch.eye(6).double(), 1e-6)
+        home.eig(a.requires_grad_())[0].real.sum().backward()
+    close(gradient(lambda a: home.eig(a)[0].real, a.double()), torch.eye(6).double(), 1e-6)
 
 
-@both
+@every
 def test_tiny_gaps_give_no_nan(solve):
     assert refused(solve, torch.tensor([-100.0, -95, 0]).softmax(0).diag().requires_grad_())
     a = torch.tensor([1e-21, 3e-21, 1]).diag()
     assert not torch.autograd.functional.hessian(lambda a: solve(a)[0].real.sum(), a).any()
 
 
-@both
+@every
 def test_a_solver_that_misses_a_small_block_gives_no_gradient(solve):
     a = leaf([[1, 0.5, 0], [0.5, 2, 0], [0, 0, 1e6]])
     assert refused(solve, a, solver=lambda a: (np.diag(a), np.eye(3)))
 
 
-@both
+@every
 def test_close_and_badly_scaled_eigenvalues_are_resolved(solve):
     a = leaf(np.diag([1e-10, 2e-10, 1.0]))
     close(gradient(lambda a: solve(a)[0].real.log(), a), a.inverse())
     assert not refused(solve, with_spectrum(solve, [1, 1 + 1e-9, 2]))
     assert not refused(solve, matrix(solve, 200, dtype=torch.float32))
-    assert not refused(ea.eig, leaf([[0, 1], [-1e18, 0]]))
+    assert hermitian(solve) or not refused(solve, leaf([[0, 1], [-1e18, 0]]))
 
 
-@pytest.mark.parametrize("solve", [ea.eig, ea.eigh, ea.Eig.apply, ea.Eigh.apply])
+@pytest.mark.parametrize("solve", [*SOLVES.values(), ea.Eig.apply, ea.Eigh.apply])
 @pytest.mark.parametrize(
     ("a", "error", "words"),
     [
-        (torch.ones(2, 3), ValueError, r"square matrix.*\(2, 3\)"),
+        (torch.ones(2, 3), ValueError, r"square matrix.*2, 3"),
         (torch.ones(3), ValueError, "square matrix"),
         (
             torch.tensor([[1, 0], [0, torch.nan]]),
@@ -240,6 +315,7 @@ def test_close_and_badly_scaled_eigenvalues_are_resolved(solve):
             r"finite matrix, but A\[1, 1\] is nan",
         ),
         (torch.tensor([[torch.inf]]), ValueError, "finite matrix"),
+        (torch.eye(2, device="meta"), TypeError, "holds values"),
         (np.eye(2), TypeError, "A must be a tensor"),
     ],
 )
@@ -248,21 +324,22 @@ def test_bad_matrices(solve, a, error, words):
         solve(a)
 
 
-@both
+@in_python
 def test_vmap_does_not_take_vectors_for_a_matrix(solve):
     with pytest.raises(ValueError, match="square matrix"):
         vmap(solve)(torch.eye(3))
 
 
+@languages
 @pytest.mark.parametrize("scale", [1e-20, 1, 1e20])
 @pytest.mark.parametrize("a", [[[1, 2], [0, 3]], [[1, 2j], [2j, 3]], [[1j, 0], [0, 1]]])
-def test_eigh_refuses_what_is_plainly_not_hermitian(a, scale):
+def test_eigh_refuses_what_is_plainly_not_hermitian(home, a, scale):
     small = scale * torch.tensor(a, dtype=torch.complex128)
     with pytest.raises(ValueError, match=r"needs a Hermitian matrix, but A\[1, .*Use eig"):
-        ea.eigh(torch.stack([1e30 * torch.eye(2), small]))
+        home.eigh(torch.stack([1e30 * torch.eye(2), small]))
 
 
-@both
+@every
 @pytest.mark.parametrize(
     ("spoil", "error", "words"),
     [
@@ -276,6 +353,7 @@ def test_eigh_refuses_what_is_plainly_not_hermitian(a, scale):
         (lambda w, v: (w * np.nan, v), ValueError, "NaN"),
         (lambda w, v: w, TypeError, r"the pair \(values, vectors\)"),
         (lambda w, v: (w, None), TypeError, "the vectors, is not numeric"),
+        (lambda w, v: {}["absent"], KeyError, "absent"),
     ],
 )
 def test_a_wrong_solver_is_refused(solve, spoil, error, words):
@@ -283,13 +361,13 @@ def test_a_wrong_solver_is_refused(solve, spoil, error, words):
         solve(matrix(solve, 3) * 1e-9, solver=lambda a: spoil(*np.linalg.eig(a)))
 
 
-@both
+@every
 def test_solver_must_be_callable(solve):
     with pytest.raises(TypeError, match="solver must be a function"):
         solve(random(1, 1), solver="lapack")
 
 
-@both
+@every
 @pytest.mark.parametrize(
     ("dtype", "solver"),
     [(torch.float32, None), (torch.float32, np.linalg.eigh), (torch.float64, None)],

@@ -2,6 +2,7 @@
 // on the CPU, since it may write into what it is given and autograd would not notice.
 #pragma once
 
+#include <ATen/TracerMode.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DefaultDtype.h>
@@ -26,9 +27,10 @@ inline void require_values(const at::Tensor &tensor, const char *name) {
       "vmap, is_grads_batched=True and vectorize=True cannot reach outside code from C++. "
       "Leave them off, or use the Python Function of the same name under torch.func.");
   TORCH_CHECK_NOT_IMPLEMENTED(
-      !c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::PROXY),
-      "make_fx records torch operations only, and would replay this outside call's result as a "
-      "constant. Keep the call out of the traced function.");
+      !c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::PROXY) &&
+          !at::tracer::impl::is_dispatch_enabled(),
+      "make_fx and jit.trace record torch operations only, and would replay this outside call's "
+      "result as a constant. Keep the call out of the traced function.");
 }
 
 // Whether it is of a kind that can have a derivative.

@@ -21,11 +21,21 @@ constexpr double kResolved = 1e-7;
 constexpr double kRoundings = 4;
 // Two slopes that differ by this share are not the same slope.
 constexpr double kDisagree = 1e-3;
+// A change of fewer roundings than this may be nothing else.
+constexpr double kClear = 32;
+// A step over which f bends by this share of its change needs a narrower one to vouch for it.
+constexpr double kBent = 0.02;
 
 using Values = std::vector<double>;
 
 inline bool all_finite(const Values &values) {
   return std::all_of(values.begin(), values.end(), [](double y) { return std::isfinite(y); });
+}
+
+inline double largest(const Values &values) {
+  double top = 0;
+  for (const double y : values) top = std::max(top, std::abs(y));
+  return top;
 }
 
 // The lowest set bit of a difference, which shows how coarsely its two values were rounded.
@@ -39,7 +49,8 @@ inline double resolution(double change) {
 
 struct Column {
   Values slope;
-  bool moved;  // Whether any probe changed any output.
+  bool moved;          // Whether any probe changed any output by more than round-off.
+  bool rough = false;  // Whether f is no parabola on the scale of the step.
 };
 
 struct Differences {
@@ -57,21 +68,60 @@ struct Differences {
     // Truncation error grows as (h / size)^2 and round-off as eps / (h / size), so their sum is
     // least near h = eps^(1/3) size. Zero has no size, and is given the size 1.
     const double scale = std::isnormal(size) ? size : 1;
-    const double h = step.value_or(std::cbrt(eps) * scale), low = x - h, high = x + h;
+    const double h = step.value_or(std::cbrt(eps) * scale);
+    const Pair pair = probes(h);
+    Column found{pair.slope, pair.moved};
+    if (!step && scale < kSmall) found = second_opinion(found, pair.change, h);
+    if (!step && scale >= kSmall) found.rough = pair.moved && is_rough(pair, h);
+    TORCH_CHECK_VALUE(all_finite(found.slope), "The derivative along ", name(),
+                      " overflows float64. Scale the output down, or change the input's units.");
+    return found;
+  }
+
+ private:
+  struct Pair {
+    Values change;  // f(x + h) - f(x - h)
+    Values bend;    // f(x + h) + f(x - h) - 2 f(x)
+    Values slope;
+    bool moved;
+  };
+
+  Pair probes(double h) const {
+    const double low = x - h, high = x + h;
     TORCH_CHECK_VALUE(
         low < x && x < high, name(), " = ", x,
         " cannot be moved: the step is lost in rounding. Pass a larger step, or none.");
     const Values below = probe(low), above = probe(high);
-    Column near{Values(centre.size()), below != centre || above != centre};
-    Values change(centre.size());
+    Pair pair{{}, {}, {}, moves(below) || moves(above)};
     for (size_t i = 0; i < centre.size(); i++) {
-      change[i] = above[i] - below[i];
-      near.slope[i] = change[i] / (high - low);  // The step as rounding left it.
+      pair.change.push_back(above[i] - below[i]);
+      pair.bend.push_back((above[i] - centre[i]) + (below[i] - centre[i]));
+      pair.slope.push_back(pair.change[i] / (high - low));  // The step as rounding left it.
     }
-    return step || scale >= kSmall ? near : second_opinion(near, change, h);
+    return pair;
   }
 
- private:
+  bool moves(const Values &values) const {
+    for (size_t i = 0; i < centre.size(); i++) {
+      if (std::abs(values[i] - centre[i]) > kClear * eps * std::abs(centre[i])) return true;
+    }
+    return false;
+  }
+
+  // Mostly bend and little slope: x is near a peak, or the step spans a feature, as for sin(1e6).
+  // Only at a peak does a quarter of the step give the same slope and a sixteenth of the bend.
+  bool is_rough(const Pair &wide, double h) const {
+    const double change = largest(wide.change), bend = largest(wide.bend);
+    if (bend <= kBent * change) return false;
+    const Pair narrow = probes(h / 4);
+    for (size_t i = 0; i < centre.size(); i++) {
+      const double allowed = kBent * (change + bend) + kClear * eps * std::abs(centre[i]);
+      if (std::abs(4 * narrow.change[i] - wide.change[i]) > allowed) return true;
+      if (16 * std::abs(narrow.bend[i]) - std::abs(wide.bend[i]) > allowed) return true;
+    }
+    return false;
+  }
+
   Values probe(double position) const {
     Values values = f(position);
     TORCH_CHECK_VALUE(all_finite(values), "fn returned NaN or infinity at ", name(), " = ",
@@ -89,7 +139,6 @@ struct Differences {
     const double wide = std::copysign(std::cbrt(eps), x);
     const Values one = f(x + wide), two = f(x + 2 * wide);
     if (!all_finite(one) || !all_finite(two)) return near;  // So x is small by nature.
-    near.moved = near.moved || one != centre || two != centre;
     bool doubt = false;
     for (size_t i = 0; i < centre.size(); i++) {
       const double chord = (one[i] - centre[i]) / wide;
@@ -100,6 +149,12 @@ struct Differences {
       // In log(1 + x) + x, one term is rounded as numbers near 1 are, and the other hides that.
       const bool hidden = std::abs(chord - far) < kDisagree * std::abs(far) && excess <= eps;
       doubt = doubt || (hidden && !rounded && apart > kDisagree * std::abs(far));
+      if (change[i] == 0 && far != 0 && is_flat(i, far, h, wide)) {
+        // Coarse rounding, or the flat side of a clamp. A bend further out speaks for the clamp.
+        if (std::abs(chord - far) > 5 * kBent * std::abs(far)) continue;
+        doubt = true;
+      }
+      near.moved = near.moved || one[i] != centre[i] || two[i] != centre[i];
       if (rounded || hidden) near.slope[i] = far;
     }
     if (doubt) {
@@ -109,6 +164,13 @@ struct Differences {
                  "step.");
     }
     return near;
+  }
+
+  // Whether an output that ignored the step h also ignores one at which `slope` would have shown.
+  bool is_flat(size_t i, double slope, double h, double wide) const {
+    const double shows = kClear * eps * std::max(std::abs(centre[i]), 1.0) / std::abs(slope);
+    if (shows >= std::abs(wide)) return false;
+    return shows <= h || f(x + std::copysign(shows, wide))[i] == centre[i];
   }
 };
 

@@ -21,6 +21,12 @@ using Solver = std::function<Eigenpairs(const at::Tensor &)>;
 
 namespace detail {
 
+inline void require_range(const at::Tensor &values, at::ScalarType precision) {
+  TORCH_CHECK_VALUE(!anywhere(~values.abs().to(precision).isfinite()),
+                    "An eigenvalue of A overflows ",
+                    precision == at::kDouble ? "float64" : "float32", ". Scale A down.");
+}
+
 // One matrix's eigenpairs from a user's solver, which is trusted for nothing.
 inline Spectrum ask(const Solver &solver, const at::Tensor &matrix, bool hermitian,
                     at::ScalarType precision) {
@@ -36,6 +42,7 @@ inline Spectrum ask(const Solver &solver, const at::Tensor &matrix, bool hermiti
                         !anywhere((found.vectors == 0).all(0)),
                     "The solver returned NaN, infinity or a zero vector for a finite matrix. "
                     "Check whether it converged.");
+  require_range(found.values, precision);
   double eps = std::max(epsilon(values.scalar_type()), epsilon(vectors.scalar_type()));
   const double allowed = std::max(kResidual, std::sqrt(std::max(eps, epsilon(precision))));
   found.vectors = normalised(found.vectors, eps);
@@ -76,6 +83,7 @@ inline Spectrum solve(const at::Tensor &A, const Solver &solver, bool hermitian)
   if (hermitian) matrices = hermitian_part(matrices, epsilon(given.precision));
   if (!solver) {
     const auto [L, V] = hermitian ? at::linalg_eigh(matrices) : at::linalg_eig(matrices);
+    require_range(L, place.precision);
     const Spectrum found = in_order({L, V}, epsilon(at::kDouble));
     return {place(found.values), place(normalised(found.vectors, epsilon(at::kDouble)))};
   }

@@ -74,7 +74,7 @@ struct Probing : torch::CustomClassHolder {
     for (at::Tensor &input : inputs) input = argument(input);
     const at::Tensor x = inputs[position], sizes = x.abs(), grad_x = x.new_zeros(x.sizes());
     const int64_t parts = x.is_complex() ? 2 : 1;
-    std::string still;
+    std::string still, rough;
     for (int64_t j = 0; j < count(x) && !centre.empty(); j++) {
       const auto name = [&] {
         return c10::str("inputs[", position, "]", subscript(j / parts, x.sizes()),
@@ -90,12 +90,20 @@ struct Probing : torch::CustomClassHolder {
       numbers(grad_x)[j] =
           std::inner_product(grad_y.begin(), grad_y.end(), column.slope.begin(), 0.0);
       if (!column.moved && still.empty()) still = name();
+      if (column.rough && rough.empty()) rough = name();
     }
     if (!still.empty()) {
-      TORCH_WARN("No probe of ", still,
-                 " changed the output of fn, so its derivative is estimated as 0. That is right "
-                 "only if fn is flat there. If it rounds (float32 inside, printed digits, 8-bit "
-                 "pixels), pass a larger step.");
+      TORCH_WARN(
+          "No probe of ", still,
+          " changed the output of fn by more than round-off. If fn is flat there, a "
+          "derivative of about 0 is right. If it rounds (float32 inside, printed digits, "
+          "8-bit pixels), or the output is far larger than its changes, pass a larger step.");
+    }
+    if (!rough.empty()) {
+      TORCH_WARN("The slope of fn along ", rough,
+                 " is not to be trusted: within a step in proportion to it, fn has a kink, a jump, "
+                 "noise or a sharp bend, or fn has changed since the forward pass. Pass a step, or "
+                 "use the Python finite_difference, which searches for one.");
     }
     return grad_x.to(given.scalar_type()).to(given.device());
   }
