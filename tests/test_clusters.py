@@ -1,5 +1,6 @@
 """eig and eigh at repeated and nearly repeated eigenvalues."""
 
+from contextlib import suppress
 from itertools import chain, product
 
 import mpmath
@@ -99,6 +100,20 @@ def test_sound_losses_are_right_and_never_refused(solve, dtype):
         for loss, want in cases:
             got = p.gradient(lambda L, V, loss=loss, weight=weight: weight * loss(L, V))
             assert error(got, weight * want) < 2000 * torch.finfo(dtype).eps
+
+
+@both
+@pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-4), (torch.float64, 2e-13)])
+def test_a_true_slope_as_small_as_round_off_is_kept(solve, dtype, gap):
+    """The squared values add up to the trace of A A, whose Hessian doubles a symmetric change."""
+    rng, errors = np.random.default_rng(0), []
+    for _ in range(100):
+        p = Problem(ea.eigh, rng, dtype, n=3, gap=gap)
+        a, change = p.a.requires_grad_(), torch.tensor(p.weights, dtype=dtype)
+        (slope,) = torch.autograd.grad(solve(a)[0].square().sum().real, a, create_graph=True)
+        with suppress(RuntimeError):
+            errors.append(error(torch.autograd.grad(slope, a, change)[0], 2 * p.weights))
+    assert len(errors) > 90 and max(errors) < 5 * torch.finfo(dtype).eps / gap
 
 
 @both

@@ -67,11 +67,11 @@ def _test(
             left = to_array(V_inv[0]) if V_inv else spectra.adjoint(vectors)
             conditions = np.linalg.norm(left, axis=-1)
             matrix = matrix if V_inv else matrix / 2 + spectra.adjoint(matrix) / 2
-            pairs = matrix, values, vectors, left, conditions, limits.eps
+            pairs = verdicts.Eigenpairs(matrix, values, vectors, left, conditions, limits.eps)
             if V_inv and (strict or not np.isfinite(conditions).all()):
-                verdicts.require_basis(*pairs)
+                verdicts.require_basis(pairs)
             if own_solver and strict:
-                verdicts.require_separated(*pairs)
+                verdicts.require_separated(pairs)
         spectrum = verdicts.Spectrum(values, size, conditions, limits.eps)
         drop = first_only = spectrum.repeats
         if grads and spectrum.near.any():

@@ -6,6 +6,7 @@ their gap, so between repeats it has to be zero, and across a small gap it must 
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,15 +24,20 @@ CANCELLATION = 1e-3
 UNEVEN = 1e-5
 
 
-def require_basis(
-    A: np.ndarray,
-    L: np.ndarray,
-    V: np.ndarray,
-    left: np.ndarray,
-    conditions: np.ndarray,
-    eps: float,
-) -> None:
+class Eigenpairs(NamedTuple):
+    """`A = V diag(L) left`, in a precision whose round-off is `eps`."""
+
+    A: np.ndarray
+    L: np.ndarray
+    V: np.ndarray
+    left: np.ndarray
+    conditions: np.ndarray
+    eps: float
+
+
+def require_basis(pairs: Eigenpairs) -> None:
     """Refuse the eigenvectors of a general matrix if they are too nearly parallel."""
+    A, L, V, left, conditions, eps = pairs
     lost, gaps = ~(eps * conditions <= CANCELLATION), gaps_of(L)
     reach = ROUND_OFF * eps * L.shape[-1] * size_of(A) * conditions[..., None]
     if not lost.any() and (gaps <= reach).sum() > L.size:
@@ -45,15 +51,9 @@ def require_basis(
     _refuse_parallel(lost, conditions)
 
 
-def require_separated(
-    A: np.ndarray,
-    L: np.ndarray,
-    V: np.ndarray,
-    left: np.ndarray,
-    conditions: np.ndarray,
-    eps: float,
-) -> None:
+def require_separated(pairs: Eigenpairs) -> None:
     """Refuse vectors that a solver left mixed, because it stopped short of round-off."""
+    A, L, V, left, conditions, eps = pairs
     gaps, missed = gaps_of(L), errors(A, L, V, left, eps)[1]
     rounding = ROUND_OFF * eps * L.shape[-1] ** 0.5 * size_of(A) * conditions[..., None]
     if (mixed := (gaps > 0) & (missed > np.maximum(MIXING * gaps, rounding))).any():
@@ -102,7 +102,17 @@ class Spectrum:
             self._require_even(slopes, lost * rounding * pull, grad_L, _largest(pulls))
         # A second derivative divides the same round-off by the gap twice.
         rough = self.gaps <= (self.eps / CANCELLATION) ** 0.5 * self.size
-        return drop, self.repeats | (lost & rough)
+        return drop & ~self._told_apart(grad_L, pull), self.repeats | (lost & rough)
+
+    def _told_apart(self, grad_L: np.ndarray, pull: np.ndarray) -> np.ndarray:
+        """Pairs whose slope may be true though it is as small as round-off, as in `V f(L) V^-1`.
+
+        A loss that treats two values alike sends them gradients that differ by about their gap.
+        Any other sends ones that differ by about their size. The line is drawn midway.
+        """
+        difference, top = gaps_of(grad_L), _largest(np.abs(grad_L[..., None]))
+        scale = np.maximum(top, pull / self.size)
+        return (difference > np.sqrt(self.gaps / self.size) * scale) & ~self.repeats
 
     def _require_even(
         self, slopes: np.ndarray, noise: np.ndarray, grad_L: np.ndarray, pull: np.ndarray
