@@ -30,6 +30,8 @@ def refresh(path: Path) -> None:
     for cell in notebook.cells:
         tags = cell.metadata.get("tags")
         cell.metadata = nbformat.from_dict({"tags": tags} if tags else {})
+        if cell.cell_type == "code" and "show_cpp(" in cell.source:
+            cell.metadata.jupyter = {"source_hidden": True}  # Its output is the same text.
     nbformat.write(notebook, path)
 
 

@@ -64,4 +64,4 @@ def test_a_listing_is_the_text_itself_and_stays_text(monkeypatch):
     monkeypatch.setattr(listing, "display", shown.append)
     source = "\n/*\n```\n<script>alert(1)</script> */\n"
     assert listing.show_cpp(source) is source
-    assert shown[0].data == f"````cpp{source}````"
+    assert shown[0].data == f"````c++{source}````"

@@ -10,8 +10,11 @@ _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]
 
 
 def use_style() -> None:
-    """Apply the course's style to the figures that follow. `C0` is blue and `C1` is vermilion."""
-    # torch's forward mode warns of its own use of TorchScript, which no learner can mend.
+    """Set up a lesson's page: the course's figure style, in which `C0` is blue and `C1` vermilion.
+
+    It also hides forward mode's warning about torch's own use of TorchScript, which no learner
+    can mend.
+    """
     warnings.filterwarnings("ignore", message=".*torch.jit.script.* is deprecated")
     mpl.rcParams.update(
         {
