@@ -170,12 +170,17 @@ def placement(values: Iterable[object]) -> tuple[torch.dtype, torch.device]:
     return precision or torch.get_default_dtype(), device or _CPU
 
 
+def wide_placement(values: Iterable[object]) -> tuple[torch.dtype, torch.device]:
+    """The same in at least float32, for work that torch itself does not do in half precision."""
+    precision, device = placement(values)
+    return torch.promote_types(precision, torch.float32), device
+
+
 def to_tensor(array: np.ndarray, precision: torch.dtype, device: torch.device) -> Tensor:
     """A copy of `array` in the given precision, real or complex as `array` is."""
     dtype = precision
-    if (
-        array.dtype.kind == "c"
-    ):  # bfloat16 has no complex partner, and few operations take float16's.
+    # bfloat16 has no complex partner, and few operations take float16's.
+    if array.dtype.kind == "c":
         dtype = torch.complex128 if precision == torch.float64 else torch.complex64
     if precision in (torch.float32, torch.float64):
         tensor = torch.from_numpy(array.astype(_IN_NUMPY[dtype], order="C"))

@@ -20,7 +20,6 @@ import torch
 from torch import Tensor
 
 from extautograd.boundary import (
-    as_numbers,
     plain_number,
     require_tensor,
     roundoff,
@@ -29,6 +28,7 @@ from extautograd.boundary import (
     to_tensor,
 )
 from extautograd.compiled.extension import compile_cpp
+from extautograd.functions.eig_solver import as_pair
 from extautograd.functions.transforms import uncompiled
 from extautograd.functions.wrapping import (
     ArrayFunction,
@@ -166,20 +166,9 @@ def _solver_on_tensors(solver: ArrayFunction | None) -> Callable[[Tensor], list[
     if solver is None:
         return None
     require_callable(solver, "solver")
-
-    def solve(matrix: Tensor) -> list[Tensor]:
-        result = solver(to_array(matrix))
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise TypeError(
-                f"The solver must return the pair (values, vectors), not {reprlib.repr(result)}."
-            )
-        values = as_numbers(result[0], "The solver's first result, the values,")
-        vectors = as_numbers(result[1], "The solver's second result, the vectors,")
-        return _as_precise([values, vectors])
-
-    return solve
+    return lambda matrix: _as_precise(as_pair(solver(to_array(matrix))))
 
 
-def _as_precise(arrays: list[np.ndarray]) -> list[Tensor]:
+def _as_precise(arrays: Sequence[np.ndarray]) -> list[Tensor]:
     """Each in its own precision, from which C++ learns how many digits to trust."""
     return [to_tensor(a, _PRECISIONS[roundoff([a])], torch.device("cpu")) for a in arrays]

@@ -202,3 +202,10 @@ def test_randomness_is_refused(fn, chunk):
 def test_bad_input(fn, x, settings, words):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=words):
         ea.batch_jacobian(fn, x, **settings)
+
+
+@pytest.mark.parametrize("tool", [ea.batch_jacobian, ea.check, ea.find_breaks])
+@pytest.mark.parametrize(("fn", "words"), [(3, "must be callable"), (ea.MulConstant, r"\.apply")])
+def test_every_tool_says_what_it_takes_as_fn(tool, fn, words):
+    with pytest.raises(TypeError, match=words):
+        tool(fn, torch.ones(2, 2))

@@ -92,12 +92,8 @@ def diagnose(fn: ArrayFunction, *examples: Any, **settings: Unpack[Settings]) ->
     (samples, n), m, lead = tables.x.shape, tables.y.shape[1], ""
     if found.independent is False:
         settings.pop("batch_dims")
-        samples, n, m, lead = (
-            1,
-            samples * n,
-            samples * m,
-            "Samples interact, so batch_dims is off. ",
-        )
+        samples, n, m = 1, samples * n, samples * m
+        lead = "Samples interact, so batch_dims is off. "
     searchable = n * (probes_for(3) + 2) * tables.cost <= call.box.max_calls
     method, own, reason = _choose(found, n, m, searchable, len(examples) == 1)
     pairs = {"finite_difference": n, "smoothed": own.get("directions", 0)}.get(method)

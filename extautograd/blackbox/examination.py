@@ -126,7 +126,9 @@ def _nudges(tables: Tables, width: np.ndarray, rng: np.random.Generator) -> list
     results = []
     for where in (region, away):
         try:
-            found = list(tables.run(pair(where, offset, active, retreats=4) for offset in offsets))
+            found = list(
+                tables.run(pair(where, offset, active, retreat=True) for offset in offsets)
+            )
         except Exception:
             if where is region:
                 raise

@@ -147,7 +147,7 @@ class _Fitter:
         def offset() -> np.ndarray:
             return step * next(directions(rng, step.shape, 1))[0] * rng.uniform(0.8, 1.2)
 
-        jobs = (pair(region, offset(), active, retreats=8) for active in masks)
+        jobs = (pair(region, offset(), active, retreat=True) for active in masks)
         found = [
             (one.middle[active] / width, one.offset[active] / width, one.change[active])
             for one, active in zip(tables.run(jobs), masks, strict=True)

@@ -15,9 +15,8 @@ from extautograd.functions.probing.estimator import Product, warn
 from extautograd.functions.probing.settings import (
     BlackBox,
     Settings,
-    each_setting,
-    lengths,
     require_count,
+    require_lengths,
 )
 from extautograd.functions.probing.tables import Tables
 from extautograd.functions.wrapping import ArrayFunction
@@ -25,8 +24,6 @@ from extautograd.numerics import directions as random
 from extautograd.numerics.fits import Job
 
 DIRECTIONS = 16
-# A chosen width is cut this many times, by 4 each, at a probe that fails.
-RETREATS = 8
 
 
 def smoothed(
@@ -69,8 +66,7 @@ class Smoothed(Probed):
     kind = "smoothed"
 
     def __init__(self, box: BlackBox, width: Any, directions: int | None) -> None:
-        for own in each_setting(width):
-            lengths(own, "width")
+        require_lengths(width, "width")
         self._width, self._count = width, DIRECTIONS if directions is None else directions
         require_count(self._count, "directions", "directions")
         super().__init__(box)
@@ -80,7 +76,7 @@ class Smoothed(Probed):
 
     def _multiply(self, tables: Tables, product: Product, memory: Any, again: bool) -> Any:
         memory = memory or Memory(0, None)
-        given = tables.per_column(tables.call.lengths(self._width, "width"))
+        given = tables.lengths(self._width, "width")
         free = bool(np.isnan(given).any())
         stale = not (memory.width and memory.width.suits(tables))
         stale = free and not again and (stale or memory.draws >= memory.chosen_at + LIFETIME)
@@ -101,7 +97,8 @@ class Smoothed(Probed):
                 f"it, changed the output of {tables.name}. If {tables.name} is flat there, a "
                 "derivative of 0 is right. If it is not flat further out, pass a larger width=."
             )
-        return Memory(memory.draws + 1, memory.width if moved.any() else None, memory[2]), memory
+        kept = memory.width if moved.any() else None
+        return memory._replace(draws=memory.draws + 1, width=kept), memory
 
     def _jobs(self, tables: Tables, width: np.ndarray, draws: int, free: bool) -> Iterator[Job]:
         region, rng = widths.region(tables), self._rng(draws, 0)
@@ -109,9 +106,7 @@ class Smoothed(Probed):
         tables.require_room(width)
 
         def job(u: np.ndarray, weight: float, length: np.ndarray) -> Job:
-            found = yield from random.pair(
-                region, length * width * u, everyone, retreats=RETREATS * free
-            )
+            found = yield from random.pair(region, length * width * u, everyone, retreat=free)
             # The length as it was in the end, for a probe may have retreated.
             length = np.linalg.norm(found.offset / width, axis=1) / np.linalg.norm(u, axis=1)
             return found.change, weight * u / (length[:, None] * width)

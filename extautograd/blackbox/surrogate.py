@@ -97,11 +97,7 @@ class Modelled(Estimator):
     def _require_match(self, values: tuple[Tensor, ...], lenders: Any, args: Any) -> None:
         def form(y: object) -> str:
             if not is_variable(y):
-                return (
-                    str(getattr(y, "dtype", type(y).__name__))
-                    if torch.is_tensor(y)
-                    else type(y).__name__
-                )
+                return str(y.dtype) if isinstance(y, Tensor) else type(y).__name__
             return f"{'complex ' * y.is_complex()}{tuple(y.shape)}"
 
         name, got, wanted = name_of(self._fn), list(map(form, lenders)), list(map(form, values))

@@ -27,9 +27,9 @@ def region(tables: Tables) -> Region:
 
 def choose(tables: Tables, given: np.ndarray | None, rng: np.random.Generator) -> Width:
     """Probe for the width of each element whose `given` one is NaN."""
-    scale = _scale(tables)
-    given = scale * np.nan if given is None else np.minimum(given, region(tables).widest())
-    (width,) = tables.run([choose_width(region(tables), scale, given, rng)])
+    scale, room = _scale(tables), region(tables)
+    given = scale * np.nan if given is None else np.minimum(given, room.widest())
+    (width,) = tables.run([choose_width(room, scale, given, rng)])
     return Width(tables.form, scale.mean(0), width.mean(0))
 
 

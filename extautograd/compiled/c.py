@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Iterable
 
-from extautograd.compiled.cache import Source, build, split_flags
+from extautograd.compiled.cache import LINK_ADVICE, Source, build, split_flags
 
 
 def compile_c(source: Source, *, flags: str | Iterable[Source] = ()) -> ctypes.CDLL:
@@ -25,6 +25,5 @@ def compile_c(source: Source, *, flags: str | Iterable[Source] = ()) -> ctypes.C
         return ctypes.CDLL(str(library))
     except OSError as error:
         raise RuntimeError(
-            f"The code compiled, but does not load: {error}\nIf it calls another library, name "
-            'that in flags, such as ["-llapack"], with "-Wl,-rpath,FOLDER" if it lies elsewhere.'
+            f"The code compiled, but does not load: {error}\n{LINK_ADVICE}"
         ) from error

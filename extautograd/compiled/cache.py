@@ -23,6 +23,11 @@ from extautograd.compiled.compiler import Compiler, find_compiler
 
 Source = str | os.PathLike[str]
 
+LINK_ADVICE = (
+    "Define each function that it declares. If one is in another library, name that in flags, "
+    'such as ["-llapack"], with "-Wl,-rpath,FOLDER" if it lies elsewhere.'
+)
+
 _SUFFIX = {"C": ".c", "C++": ".cpp"}
 _SEARCH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
 # Without -Bsymbolic, a library's call to its own `step` or `gamma` would reach the C library's.

@@ -16,7 +16,7 @@ from types import ModuleType
 
 import torch
 
-from extautograd.compiled.cache import Source, build, split_flags
+from extautograd.compiled.cache import LINK_ADVICE, Source, build, split_flags
 from extautograd.resources import NATIVE
 
 _MODULE = "extautograd_extension"
@@ -28,10 +28,7 @@ _ADVICE = {
         "The compiler is newer than this Python's C++ runtime, as when only one of them is from "
         "conda. Set CXX to the compiler that belongs with this Python."
     ),
-    "[Ss]ymbol|shared object": (
-        "Define each function that it declares. If one is in another library, name that in flags, "
-        'such as ["-llapack"], with "-Wl,-rpath,FOLDER" if it lies elsewhere.'
-    ),
+    "[Ss]ymbol|shared object": LINK_ADVICE,
     "": "Look at the body of its PYBIND11_MODULE, which runs on loading.",
 }
 

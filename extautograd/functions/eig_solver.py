@@ -15,6 +15,7 @@ from extautograd.boundary import (
     roundoff,
     to_array,
     to_tensor,
+    wide_placement,
     widened,
 )
 from extautograd.functions.transforms import batch_first, uncompiled
@@ -30,10 +31,9 @@ def solve(A: Tensor, solver: Solver | None, *, hermitian: bool) -> tuple[Tensor,
     matrices = to_matrices(A)
     if solver is not None:
         require_callable(solver, "solver")
-    precision, device = placement([A])
     if hermitian:
-        matrices = spectra.hermitian_part(matrices, torch.finfo(precision).eps)
-    precision = torch.promote_types(precision, torch.float32)  # torch solves nothing in half.
+        matrices = spectra.hermitian_part(matrices, torch.finfo(placement([A])[0]).eps)
+    precision, device = wide_placement([A])
     limits = torch.finfo(precision)
     # The results' kind depends on the input's alone, never on what the solver happens to return.
     values: np.ndarray = np.empty(A.shape[:-1], np.float64 if hermitian else np.complex128)
@@ -94,7 +94,8 @@ def _ask(
     solver: Solver, matrix: np.ndarray, hermitian: bool, limits: torch.finfo
 ) -> tuple[np.ndarray, np.ndarray]:
     """One matrix's eigenpairs from a user's solver, which is trusted for nothing."""
-    values, vectors = _unpack(solver(matrix.copy()), len(matrix))
+    values, vectors = as_pair(solver(matrix.copy()))
+    _require_all_pairs(values, vectors, len(matrix))
     require_range(values, limits)
     eps = roundoff((values, vectors))
     needed = max(eps, limits.eps)
@@ -118,13 +119,18 @@ def _ask(
     return values, spectra.normalised(vectors, eps)
 
 
-def _unpack(result: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
+def as_pair(result: Any) -> tuple[np.ndarray, np.ndarray]:
+    """What a user's solver returned, as two numeric arrays."""
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(
             f"The solver must return the pair (values, vectors), not {reprlib.repr(result)}."
         )
     values = as_numbers(result[0], "The solver's first result, the values,")
     vectors = as_numbers(result[1], "The solver's second result, the vectors,")
+    return values, vectors
+
+
+def _require_all_pairs(values: np.ndarray, vectors: np.ndarray, n: int) -> None:
     if values.shape != (n,) or vectors.shape != (n, n):
         raise ValueError(
             f"The solver returned values {values.shape} and vectors {vectors.shape}. The "
@@ -135,4 +141,3 @@ def _unpack(result: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
             "The solver returned NaN, infinity or a zero vector for a finite matrix. "
             "Check whether it converged."
         )
-    return values, vectors

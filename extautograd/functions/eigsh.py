@@ -15,7 +15,14 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from extautograd.boundary import placement, require_tensor, to_array, to_tensor, widened
+from extautograd.boundary import (
+    placement,
+    require_tensor,
+    to_array,
+    to_tensor,
+    wide_placement,
+    widened,
+)
 from extautograd.functions.eig import Pair, over_gaps, pull_through_normalisation
 from extautograd.functions.eig_guard import guarded
 from extautograd.functions.eig_solver import not_finite, require_range
@@ -70,9 +77,8 @@ class Eigsh(Function):
         with full_precision(V):
             pulled = pull_through_normalisation(V, grad_V)
             M = V.mH @ pulled
-            M = guarded(
-                ctx, (M - M.mH) / 2, (L.new_tensor(ctx.lowest.norm), L, V), (grad_L, grad_V)
-            )
+            norm = L.new_tensor(ctx.lowest.norm)
+            M = guarded(ctx, (M - M.mH) / 2, (norm, L, V), (grad_L, grad_V))
             grad_P = torch.diag_embed(grad_L) + over_gaps(M, L)
             Y = V @ grad_P + _beyond(ctx.lowest, pulled)
         columns = zip(Y.mT.contiguous(), V.mT.contiguous(), strict=True)
@@ -102,7 +108,7 @@ def _solve(entries: Tensor, places: Tensor, n: int, k: int, shift: float | None)
         raise ValueError(
             "eigsh needs a Hermitian matrix, but A is triangular. Store both triangles."
         )
-    limits = torch.finfo(torch.promote_types(precision, torch.float32))
+    limits = torch.finfo(wide_placement([entries])[0])
     lowest = Lowest(matrix, k, shift, limits.eps)
     require_range(lowest.values, limits)
     return lowest
@@ -123,8 +129,7 @@ def _refuse_graph() -> None:
 
 
 def _like(entries: Tensor, array: np.ndarray) -> Tensor:
-    precision, device = placement([entries])
-    return to_tensor(array, torch.promote_types(precision, torch.float32), device)
+    return to_tensor(array, *wide_placement([entries]))
 
 
 def _require_problem(A: Tensor, k: int, shift: float | None) -> None:

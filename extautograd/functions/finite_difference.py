@@ -11,7 +11,7 @@ from extautograd.functions.probing.call import Call
 from extautograd.functions.probing.columns import Columns
 from extautograd.functions.probing.estimate import Estimate, estimate
 from extautograd.functions.probing.estimator import Estimator, Occasion, Product
-from extautograd.functions.probing.settings import BlackBox, Settings, each_setting, lengths
+from extautograd.functions.probing.settings import BlackBox, Settings, require_lengths
 from extautograd.functions.probing.tables import Tables
 from extautograd.functions.transforms import Rule, map_samples, uncompiled
 from extautograd.functions.wrapping import ArrayFunction, as_tuple, output_tensors, save, saved
@@ -97,8 +97,7 @@ class Differenced(Probed):
     kind = "finite_difference"
 
     def __init__(self, box: BlackBox, step: Any) -> None:
-        for own in each_setting(step):
-            lengths(own, "step")
+        require_lengths(step, "step")
         super().__init__(box)
         self._step = step
 
@@ -113,8 +112,7 @@ class Differenced(Probed):
         call.lengths(self._step, "step")
 
     def _multiply(self, tables: Tables, product: Product, memory: Any, again: bool) -> Any:
-        given = tables.per_column(tables.call.lengths(self._step, "step"))
-        columns = Columns(tables, given, product.columns(), memory)
+        columns = Columns(tables, tables.lengths(self._step, "step"), product.columns(), memory)
         for j, column in columns:
             product.add(column, j)
         return columns.memory, memory  # From the same memory, the same probes follow.

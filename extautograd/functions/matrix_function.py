@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from extautograd.boundary import placement, to_array, to_tensor
+from extautograd.boundary import to_array, to_tensor, wide_placement
 from extautograd.functions.eig_solver import mapped_matrices, to_matrices
 from extautograd.functions.transforms import Rule, uncompiled
 from extautograd.numerics import frechet
@@ -74,8 +74,7 @@ class MatrixFunction(Function):
 def _evaluate(f: Choice, directions: Sequence[Tensor], point: Sequence[Tensor]) -> tuple[Tensor]:
     """`f(A)`, or its derivative if there is a direction."""
     matrices, E = to_matrices(point[0]), to_array(directions[0]) if directions else None
-    precision, device = placement(point)
-    precision = torch.promote_types(precision, torch.float32)
+    precision, device = wide_placement(point)
     limits = torch.finfo(precision)
     result = frechet.evaluate(matrices, f, limits.eps, E)
     if not (np.abs(result) <= limits.max).all() and (E is None or np.isfinite(E).all()):

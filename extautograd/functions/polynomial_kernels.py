@@ -8,7 +8,7 @@ import torch
 from numpy.ctypeslib import ndpointer
 from torch import Tensor
 
-from extautograd.boundary import placement, require_tensor, to_array, to_tensor
+from extautograd.boundary import placement, require_tensor, to_array, to_tensor, wide_placement
 from extautograd.compiled.c import compile_c
 from extautograd.functions.transforms import uncompiled
 from extautograd.resources import NATIVE
@@ -42,7 +42,7 @@ def backward(grad_y: Tensor, params: Tensor, points: Tensor) -> tuple[Tensor, Te
 
 def slope_dtype(*tensors: Tensor) -> torch.dtype:
     """At least float32: terms of a derivative can overflow half precision where their sum fits."""
-    return torch.promote_types(placement(tensors)[0], torch.float32)
+    return wide_placement(tensors)[0]
 
 
 def batch_shape(params: tuple[int, ...], points: tuple[int, ...]) -> tuple[int, ...]:

@@ -19,6 +19,8 @@ ROUGH = 0.25
 WITNESSES = 16
 # The most widths that are tried.
 MOST_WIDTHS = 20
+# A probe that fails at a width which nobody asked for is cut this many times, by 4 each.
+RETREATS = 8
 
 
 class Region(NamedTuple):
@@ -56,8 +58,9 @@ def directions(
         yield signs * (np.cos(angles) + np.sin(angles)), 1 / (min(n, count) * np.sum(rows == row))
 
 
-def pair(region: Region, offset: np.ndarray, active: np.ndarray, *, retreats: int = 0) -> Job:
+def pair(region: Region, offset: np.ndarray, active: np.ndarray, *, retreat: bool) -> Job:
     """The `Pair` at `offset`, moved off a bound if need be. A failed offset is cut, or raises."""
+    retreats = RETREATS if retreat else 0
     for attempt in range(retreats + 1):
         middle = np.clip(region.x, region.low + np.abs(offset), region.high - np.abs(offset))
         points = np.clip([middle + offset, middle - offset], region.low, region.high)
@@ -93,7 +96,7 @@ def choose_width(
         try:
             changes = []
             for u in us:
-                found = yield from pair(region, width * u, active, retreats=4 * (best is None))
+                found = yield from pair(region, width * u, active, retreat=best is None)
                 changes.append(found.change[active])
         except Failed:
             if best is None:
@@ -128,6 +131,5 @@ def _unsteadiness(narrow: np.ndarray, wide: np.ndarray) -> float:
     size = np.abs(wide).max() or 1
     lapse, wide = (2 * narrow - wide) / size, wide / size
     total = max((wide**2).sum(), 1)
-    return (
-        float(np.abs((lapse * wide).sum(-1)).sum() / total + ((lapse**2).sum() / total) ** 0.5) / 2
-    )
+    along = np.abs((lapse * wide).sum(-1)).sum() / total
+    return float(along + ((lapse**2).sum() / total) ** 0.5) / 2

@@ -22,6 +22,8 @@ BAR = 4
 # Two sides that are this much straighter than the whole meet in a kink or a jump.
 BREAK = 100
 
+OVERFLOW = "The derivative overflows float64. Scale the output down, or change the input's units."
+
 _Q, _R = np.linalg.qr(np.vander(NODES, increasing=True))
 _POWERS = np.linalg.solve(_R[: DEGREE + 1, : DEGREE + 1], _Q[:, : DEGREE + 1].T)
 _CENTRAL, _EDGE = _POWERS[1], np.array([0, 1, -2, 3, -4]) @ _POWERS  # The slope at 0, and at -1.

@@ -55,9 +55,8 @@ class Lowest:
     def beyond(self, grad_vectors: np.ndarray) -> np.ndarray:
         """For each pair, the `x` outside the vectors' span with `(value - A) x = grad` there."""
         V, result = self.vectors, np.zeros_like(self.vectors)
-        for j, (value, grad) in enumerate(
-            zip(self.values / self.norm, grad_vectors.T, strict=True)
-        ):
+        for j, grad in enumerate(grad_vectors.T):
+            value = self.values[j] / self.norm
             if not 0 < (size := np.abs(grad).max()) < np.inf or V.shape[0] == V.shape[1]:
                 result[:, j] = 0 * size  # Zero, or the NaN that came from upstream.
                 continue

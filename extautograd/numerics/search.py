@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from extautograd.numerics.fits import PROBES, Failed, Job, Line, fit
+from extautograd.numerics.fits import OVERFLOW, PROBES, Failed, Job, Line, fit
 from extautograd.numerics.ladder import LEAP, Ladder, with_fit
 from extautograd.numerics.steps import Record, best_step
 
@@ -102,6 +102,8 @@ class _Search:
         self.dormant |= (sound & ~self.begun)[:, None] & ~moved
         self.begun = self.begun | sound
         if np.any(stuck := ~self.begun & ((width <= self.least) | last)):
+            if np.isfinite(answer.values[:, stuck]).all():
+                raise ValueError(OVERFLOW)
             raise Failed(request, answer, stuck)
 
         if np.any(woken := self.dormant & moved & ~self.awake):
@@ -139,10 +141,8 @@ class _Search:
         """
         line, idle, at = self.line, self._idle(ladder), ladder.at
         length = np.where(ladder.heard, ladder.length, np.inf).min(-1)
-        scale, widest = (
-            np.minimum(np.maximum(self.size, length), 4 * self.reach),
-            ladder.widest[:, 0],
-        )
+        scale = np.minimum(np.maximum(self.size, length), 4 * self.reach)
+        widest = ladder.widest[:, 0]
         near = np.minimum(np.minimum(scale / 64, length / 8), LEAP * widest)
         self.horizon = np.where(idle.any(-1), scale / 8, near)
         offsets = np.array([-self.horizon, self.horizon])

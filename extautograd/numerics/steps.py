@@ -144,11 +144,8 @@ def try_again(line: Line, near: Record, records: Record) -> Job:
     harmless = odd * np.clip(np.sqrt(1e3 * noise / odd), 1e-4, 0.05)
     fits = (even <= np.fmax(10 * usual(near.even), harmless)) & (odd <= 100 * usual(near.odd))
     # The signal has sunk towards the noise: the step has become too narrow.
-    flat, clear, was_clear = (
-        odd + even == 0,
-        (odd + even) / noise,
-        (near.odd + near.even) / near.noise,
-    )
+    flat = odd + even == 0
+    clear, was_clear = (odd + even) / noise, (near.odd + near.even) / near.noise
     faded = (clear < was_clear / 100) | ((clear < 3) & (was_clear > 12))
     if 2 * np.count_nonzero(faded & active) > np.count_nonzero(active):
         fits &= ~faded

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 
 from extautograd.boundary import require_tensor
 from extautograd.tools import independence
-from extautograd.tools.state import undisturbed
+from extautograd.tools.state import require_function, undisturbed
 
 TensorFunction = Callable[[Tensor], Tensor]
 
@@ -41,6 +41,7 @@ def batch_jacobian(
     tensor([[6., 0.],
             [0., 8.]])
     """
+    require_function(fn)
     _validate(x, batch_dims, chunk_size)
     with undisturbed(fn):
         x = x if create_graph and x.requires_grad else x.detach().clone().requires_grad_()

@@ -13,7 +13,7 @@ from extautograd.tools.checking.comparison import Comparison
 from extautograd.tools.checking.report import RIGHT, UNJUDGED, WRONG, Report, Row
 from extautograd.tools.checking.subject import Subject
 from extautograd.tools.graph import tensors_in
-from extautograd.tools.state import module_of, undisturbed
+from extautograd.tools.state import module_of, require_function, undisturbed
 
 # How torch's engine says that a backward returned the wrong number, shape or kind of gradients.
 _MALFORMED = ("invalid gradient", "incorrect number of gradients", "was not a Variable")
@@ -33,7 +33,8 @@ def check(fn: Callable[..., Any], *inputs: Any, order: int = 1) -> Report:
     >>> print(check(lambda x: x * x.detach(), torch.tensor(3.0)).first.verdict)
     wrong
     """
-    positions = _positions(fn, inputs, order)
+    require_function(fn)
+    positions = _positions(inputs, order)
     # Probes stray where the user never goes, and what fn says about those places is no news.
     with undisturbed(fn), warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         subject = Subject(fn, inputs, positions)
@@ -82,11 +83,7 @@ def _attempt(test: Callable[[Subject], Row], subject: Subject) -> Row:
         return Row.refusal(error)
 
 
-def _positions(fn: object, inputs: tuple[Any, ...], order: int) -> list[int]:
-    if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
-        raise TypeError(f"Pass {fn.__name__}.apply, and not the class.")
-    if not callable(fn):
-        raise TypeError(f"fn must be callable, not {type(fn).__name__}. Pass fn, then its inputs.")
+def _positions(inputs: tuple[Any, ...], order: int) -> list[int]:
     if order not in (1, 2):
         raise ValueError(f"order must be 1 or 2, not {order!r}.")
     nested = tensors_in([x for x in inputs if not isinstance(x, torch.Tensor)])

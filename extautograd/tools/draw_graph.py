@@ -152,11 +152,8 @@ def _draw(axes: Any, boxes: Mapping[Any, Any], edges: list[Any], places: Mapping
     for parent, child in edges:
         start, end = places[parent], places[child]
         # An arrow that skips rows bows outwards, to pass the boxes between.
-        bow = (
-            0
-            if start[2] - end[2] == 1
-            else 2.2 / (start[1] - end[1]) * (-1 if start[0] >= 0 else 1)
-        )
+        outwards = -1 if start[0] >= 0 else 1
+        bow = 0 if start[2] - end[2] == 1 else outwards * 2.2 / (start[1] - end[1])
         arrow = {"arrowstyle": "-|>", "color": "0.35", "connectionstyle": f"arc3,rad={bow}"}
         arrow |= {"patchA": patches[parent], "patchB": patches[child]}
         # Above the boxes, and so drawn after them: only then are their edges known.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from extautograd.boundary import is_variable
 from extautograd.tools.graph import leaf_of, nodes, tensors_in
-from extautograd.tools.state import module_of, undisturbed
+from extautograd.tools.state import module_of, require_function, undisturbed
 from extautograd.tools.watcher import Break, Watcher, watching_constructors
 
 
@@ -40,8 +40,7 @@ def find_breaks(fn: Callable[..., Any], *args: Any) -> Breaks:
     >>> found.operation
     'item'
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be callable, not {type(fn).__name__}. Pass fn, then its inputs.")
+    require_function(fn)
     module = module_of(fn)
     follow_all = module is None and not any(tensor.requires_grad for tensor in tensors_in(args))
     with undisturbed(fn), warnings.catch_warnings():

@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# Two routes to one number may differ by this many roundings before it is worth a closer look.
-ROUNDINGS = 32
 _CURE = (
     "Put BatchNorm in eval mode, and take no mean over the batch. If samples interact along a "
     "later axis only, lower batch_dims."
@@ -36,10 +34,13 @@ def same(a: Tensor, b: Tensor, loosely: bool = False) -> bool:
     if a.shape != b.shape or torch.equal(a, b):
         return a.shape == b.shape
     eps = torch.finfo(a.dtype).eps
-    allowed = (eps**0.5 if loosely else min(ROUNDINGS * eps, eps**0.5)) * a.nan_to_num(
-        0, 0, 0
-    ).abs().max()
-    return torch.allclose(a, b, rtol=0, atol=allowed.item(), equal_nan=True)
+    share, size = eps**0.5 if loosely else round_off(eps), a.nan_to_num(0, 0, 0).abs().max()
+    return torch.allclose(a, b, rtol=0, atol=(share * size).item(), equal_nan=True)
+
+
+def round_off(eps: float) -> float:
+    """The share by which two routes to one number may differ before it is worth a closer look."""
+    return min(32 * eps, eps**0.5)
 
 
 class Probe:
@@ -71,7 +72,7 @@ class Probe:
             )
         eps = max(torch.finfo(t.dtype).eps for t in (self.direction, self.result))
         typical = torch.maximum(sizes, sizes.median())  # One entry can be small by chance.
-        if (misses <= min(ROUNDINGS * eps, eps**0.5) * typical).all():
+        if (misses <= round_off(eps) * typical).all():
             return True
         self._require_no_leak(batch)
         return bool((misses <= eps**0.5 * typical).all())

@@ -9,6 +9,13 @@ import torch
 from torch import nn
 
 
+def require_function(fn: object) -> None:
+    if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
+        raise TypeError(f"Pass {fn.__name__}.apply, and not the class.")
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, not {type(fn).__name__}. Pass fn, then its inputs.")
+
+
 def module_of(fn: object) -> nn.Module | None:
     """The module that `fn` is, or is a method of."""
     owner = getattr(fn, "__self__", fn)

@@ -10,18 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from extautograd.boundary import (
-    is_variable,
-    to_argument,
-    to_array,
-)
+from extautograd.boundary import is_variable, to_argument, to_array
 from extautograd.functions.probing.running import Result, Task, run_all
 from extautograd.functions.probing.settings import BlackBox, lengths, limits
-from extautograd.functions.wrapping import (
-    name_of,
-    name_of_argument,
-    refuse_hidden_tensors,
-)
+from extautograd.functions.wrapping import name_of, name_of_argument, refuse_hidden_tensors
 
 
 class Call:

@@ -75,9 +75,8 @@ class Doubts:
         for sample in np.flatnonzero(self.coarse & (self.still >= 0)).tolist():
             return f"{tables.element(sample, self.still[sample])} changed the output"
         # An output may well depend only on elements that were not probed.
-        whole = len(probed) == tables.x.shape[1] and len(tables.positions) == len(
-            tables.call.bounds
-        )
+        every_argument = len(tables.positions) == len(tables.call.bounds)
+        whole = every_argument and len(probed) == tables.x.shape[1]
         sizes = [y.size // len(tables.y) * (1 + np.iscomplexobj(y)) for y in tables.outputs]
         parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1] if whole else [])
         for i, columns in enumerate(parts):
@@ -87,7 +86,6 @@ class Doubts:
                 unheard = ~heard & (tables.y[:, columns] != 0) & self.searched[:, None]
                 name = f"number {np.nonzero(unheard)[1][:1].sum()} of {name}"
             if unheard.any():
-                return (
-                    f"{tables.element(np.nonzero(unheard)[0][0], probed[0])}{others} changed {name}"
-                )
+                element = tables.element(np.nonzero(unheard)[0][0], probed[0])
+                return f"{element}{others} changed {name}"
         return None

@@ -38,7 +38,7 @@ def estimate(call: Call, step: Any) -> Estimate:
         raise TypeError("estimate needs a floating tensor among its arguments. Use torch.tensor.")
     centre = call.evaluate()
     tables = Tables(call, positions, centre)
-    given = tables.per_column(call.lengths(step, "step"))
+    given = tables.lengths(step, "step")
     (samples, n), m = tables.x.shape, tables.y.shape[1]
     slopes, errors, steps = np.zeros((samples, m, n)), np.zeros((samples, m, n)), given.copy()
     everyone, wanted = np.ones(samples, bool), range(n if tables.y.size else 0)

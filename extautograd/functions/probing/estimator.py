@@ -17,6 +17,7 @@ from extautograd.functions.probing.running import Result
 from extautograd.functions.probing.settings import BlackBox
 from extautograd.functions.probing.tables import Tables, from_table, to_table, width
 from extautograd.functions.wrapping import Wrapper, name_of, with_keywords
+from extautograd.numerics.fits import OVERFLOW
 
 
 class EstimateWarning(RuntimeWarning):
@@ -173,6 +174,8 @@ class Occasion:
                 else:
                     memories = estimator._multiply(tables, product, estimator._memory, False)
                     estimator._memory, self.fixed[key] = memories
+            if not np.isfinite(product.total).all() and np.isfinite(vector).all():
+                raise ValueError(OVERFLOW)
         for part, like in zip(np.split(product.total, ends[:-1], -1), likes, strict=True):
             yield to_derivative(from_table(part, like), like)
 

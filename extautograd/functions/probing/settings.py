@@ -10,15 +10,8 @@ from typing import Any, TypedDict
 import numpy as np
 from numpy.typing import DTypeLike
 
-from extautograd.boundary import (
-    FLOAT64,
-    as_numbers,
-    working_dtype,
-)
-from extautograd.functions.wrapping import (
-    ArrayFunction,
-    require_callable,
-)
+from extautograd.boundary import FLOAT64, as_numbers, working_dtype
+from extautograd.functions.wrapping import ArrayFunction, require_callable
 
 
 class Settings(TypedDict, total=False):
@@ -62,7 +55,7 @@ class BlackBox:
                 f"executor must be a concurrent.futures.Executor, not {self.executor!r}. "
                 "For a Dask client, pass client.get_executor()."
             )
-        for bounds in each_setting(self.bounds):
+        for bounds in _each(self.bounds):
             limits(bounds)
 
     @classmethod
@@ -75,7 +68,7 @@ class BlackBox:
         return cls(fn, **{**settings, "dtype": working_dtype(settings.get("dtype", FLOAT64))})
 
 
-def each_setting(setting: Any) -> list[Any]:
+def _each(setting: Any) -> list[Any]:
     """The values of a setting that may be a dict by position."""
     return list(setting.values()) if isinstance(setting, Mapping) else [setting]
 
@@ -85,17 +78,22 @@ def require_count(value: Any, name: str, of: str, *, least: int = 1) -> None:
         raise ValueError(f"{name} must be a count of {of}, from {least} up, not {value!r}.")
 
 
+def require_lengths(setting: Any, name: str) -> None:
+    for own in _each(setting):
+        lengths(own, name)
+
+
 def lengths(value: Any, name: str) -> np.ndarray | None:
     """A step or a width that a user gave."""
     if value is None:
         return None
-    array = real_setting(value, name)
+    array = _real(value, name)
     if not np.all((array > 0) & np.isfinite(array)):
         raise ValueError(f"{name} must be positive and finite, or None to choose one: {value!r}.")
     return array
 
 
-def real_setting(value: Any, name: str) -> np.ndarray:
+def _real(value: Any, name: str) -> np.ndarray:
     """A number or array that a user gave as `name`."""
     try:
         array = as_numbers(value, name)
@@ -113,8 +111,8 @@ def limits(bounds: Any) -> tuple[np.ndarray, np.ndarray]:
         raise TypeError(
             f"bounds must be (low, high) or a dict of those by position, not {bounds!r}."
         )
-    low = real_setting(-math.inf if bounds[0] is None else bounds[0], "A bound")
-    high = real_setting(math.inf if bounds[1] is None else bounds[1], "A bound")
+    low = _real(-math.inf if bounds[0] is None else bounds[0], "A bound")
+    high = _real(math.inf if bounds[1] is None else bounds[1], "A bound")
     if not np.all(low <= high):
         raise ValueError(f"bounds must be (low, high) with low <= high, not {bounds!r}.")
     return low, high

@@ -53,6 +53,10 @@ class Tables:
         rows = [(_rows(settings[i], call.samples, self._k), call.args[i]) for i in self.positions]
         return np.hstack([np.repeat(table, 1 + like.is_complex(), 1) for table, like in rows])
 
+    def lengths(self, setting: Any, name: str) -> np.ndarray:
+        """A given step or width, as a table like `x`. NaN where there is none."""
+        return self.per_column(self.call.lengths(setting, name))
+
     def arguments(self, table: np.ndarray) -> dict[int, np.ndarray]:
         """A table like `x`, with any leading axes, as an array for each position."""
         parts = zip(self.positions, [0, *self.ends], self.ends, strict=False)

@@ -75,10 +75,8 @@ class Comparison:
             t[row].item() / ladder.direction[j].item() for t in (ladder.best.slope, ladder.claim)
         )
         digits = next((d for d in range(4, 9) if f"{want:.{d}g}" != f"{got:.{d}g}"), 4)
-        name, values = (
-            self.subject.input_name(j),
-            f"{want + 0:.{digits}g}, and is {got + 0:.{digits}g}",
-        )
+        name = self.subject.input_name(j)
+        values = f"{want + 0:.{digits}g}, and is {got + 0:.{digits}g}"
         if 0 <= row < self.units:
             return f"The slope of {self.subject.output_name(row)} along {name} should be {values}."
         return f"For a random incoming gradient, the gradient of {name} should be {values}."
@@ -92,12 +90,8 @@ class Comparison:
         if self.units:
             return rows[1:]
         # One row evens the outputs out, or a fault in a small one would hide behind a large one.
-        size = self.subject.y.abs()
-        floor = (
-            size.max() * self.subject.eps ** (3 / 4)
-            if self.subject.eps < 1e-10
-            else size.mean() / 10
-        )
+        size, eps = self.subject.y.abs(), self.subject.eps
+        floor = size.max() * eps ** (3 / 4) if eps < 1e-10 else size.mean() / 10
         if floor > 0:
             rows[0] *= floor / size.where(size > floor, size.max())  # A zero holds only round-off.
         return rows
@@ -130,7 +124,8 @@ class Comparison:
             half = direction.index_fill(0, moving[len(moving) // 2 :], 0)
             slope = (ladder.change(h, half) - ladder.change(-h, half))[row] / (2 * h)
             part = slope - self.gradients[row] @ half
-            direction, miss = (
-                (half, part) if abs(part) >= abs(miss - part) else (direction - half, miss - part)
-            )
+            if abs(part) >= abs(miss - part):
+                direction, miss = half, part
+            else:
+                direction, miss = direction - half, miss - part
         return self._ladder(direction)

@@ -102,13 +102,9 @@ def _worst(subject: Subject, want: Tensor, got: Tensor) -> int | None:
     if not want.isfinite().all():
         return None
     misses = (got - want).abs().nan_to_num(torch.inf)
-    allowed = max(1e-4, subject.eps**0.5) * want.abs().max()
+    allowed = max(1e-4, subject.eps**0.5) * want.abs().max().item()
     # A result that is round-off altogether, such as a softmax's sum's gradient, proves nothing.
-    return (
-        int(misses.argmax())
-        if misses.max() > allowed and misses.max() > _dust(subject, want)
-        else None
-    )
+    return int(misses.argmax()) if misses.max() > max(allowed, _dust(subject, want)) else None
 
 
 def _dust(subject: Subject, want: Tensor) -> float:

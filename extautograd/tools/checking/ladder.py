@@ -2,6 +2,8 @@
 
 No one step suits float32, a wavelength and a frequency. So this starts from the likeliest, and
 tries wider and then narrower ones for as long as a claim is in doubt.
+
+It shares no code with `numerics`, so that `check` is a second opinion on `finite_difference`.
 """
 
 import math
@@ -22,7 +24,7 @@ NEGLIGIBLE = 1e-6  # An error bar this small, beside the output, confirms a slop
 
 
 @dataclass
-class Estimate:
+class Trial:
     """One entry for each weighting of the outputs."""
 
     slope: Tensor
@@ -31,9 +33,9 @@ class Estimate:
     kink: Tensor  # The two sides disagreed, by the same amount at every step.
     still: Tensor  # Nothing changed at all.
 
-    def replaced(self, where: Tensor, other: "Estimate") -> "Estimate":
+    def replaced(self, where: Tensor, other: "Trial") -> "Trial":
         pairs = ((getattr(other, f.name), getattr(self, f.name)) for f in fields(self))
-        return Estimate(*(torch.where(where, new, old) for new, old in pairs))
+        return Trial(*(torch.where(where, new, old) for new, old in pairs))
 
 
 class Ladder:
@@ -56,9 +58,8 @@ class Ladder:
         self.claim, self.peers = claim, peers
         self.level = (weights * subject.y).norm(dim=1)
         self.noise = subject.eps * (self.level + steep + subject.cancelled * weights.norm(dim=1))
-        self.dust = (
-            100 * subject.eps * steep.max()
-        )  # What other slopes' round-off leaves in a zero.
+        # What other slopes' round-off leaves in a zero.
+        self.dust = 100 * subject.eps * steep.max()
         # A backward has round-off too, and may use float32 where its inputs are float64.
         self.slack = max(1e-5, subject.eps ** (1 / 2))
         self.first = min(4 * subject.eps ** (1 / 3), WIDEST)
@@ -79,7 +80,7 @@ class Ladder:
         missed = ~((self.claim - self.best.slope).abs() <= self.tolerance)
         return missed & self.best.clean & ~self.stepped
 
-    def trial(self, step: float) -> Estimate:
+    def trial(self, step: float) -> Trial:
         steps = torch.tensor([[step], [step / SHRINK], [step / SHRINK**2]], dtype=torch.float64)
         ahead, behind = (
             torch.stack([self.change(s * h) for h in steps[:, 0].tolist()]) for s in (1, -1)
@@ -89,13 +90,12 @@ class Ladder:
         slopes = central[1:] + (central[1:] - central[:-1]) / (SHRINK**2 - 1)
         jump = bend[1:] + (bend[1:] - bend[:-1]) / (SHRINK - 1)
         rounding = self.noise / steps[-1]
-        spread = ((slopes[0] - slopes[1]).abs() + jump.abs().amax(0) / 2).nan_to_num(
-            math.inf, math.inf
-        )
+        spread = (slopes[0] - slopes[1]).abs() + jump.abs().amax(0) / 2
+        spread = spread.nan_to_num(math.inf, math.inf)
         clean = (spread <= RESOLVED * slopes[1].abs()) | (spread <= BARS * rounding)
         kink = ((jump[0] - jump[1]).abs() < 0.1 * jump[1].abs()) & ~clean
         still = (ahead[-1] == 0) & (behind[-1] == 0)
-        return Estimate(slopes[1], spread + rounding, clean & spread.isfinite(), kink, still)
+        return Trial(slopes[1], spread + rounding, clean & spread.isfinite(), kink, still)
 
     def change(self, step: float, direction: Tensor | None = None) -> Tensor:
         x = self.subject.x + step * (self.direction if direction is None else direction)
@@ -111,10 +111,8 @@ class Ladder:
             sharp = self.best.error <= self.slack * torch.maximum(self.claim.abs(), self.peers)
             if (self.confirmed & (sharp | (self.best.still & (self.claim == 0)))).all():
                 return
-            if (
-                step > WIDEST
-                and (self.confirmed | (self.refuted & self._resolves(self.best))).all()
-            ):
+            decided = self.confirmed | (self.refuted & self._resolves(self.best))
+            if step > WIDEST and decided.all():
                 break
             new = self.trial(step)
             # The claim holds on a coarse scale and not on a fine one: f moves in stairs.
@@ -128,29 +126,27 @@ class Ladder:
             measured = new.clean & ~(new.still & self.best.error.isfinite())
             self._keep((measured & ~self.best.clean) | self._overturns(new), new, step)
 
-    def _keep(self, better: Tensor, new: Estimate, step: float) -> None:
+    def _keep(self, better: Tensor, new: Trial, step: float) -> None:
         self.best = self.best.replaced(better, new)
         self.step = step if better[-1] else self.step
 
-    def _overturns(self, new: Estimate) -> Tensor:
+    def _overturns(self, new: Trial) -> Tensor:
         differs = (new.slope - self.best.slope).abs() > BARS * (new.error + self.best.error)
         return differs & self._confirms(new) & self._resolves(new)
 
-    def _resolves(self, estimate: Estimate) -> Tensor:
-        return estimate.error <= RESOLVED * estimate.slope.abs()
+    def _resolves(self, trial: Trial) -> Tensor:
+        return trial.error <= RESOLVED * trial.slope.abs()
 
-    def _tolerance(self, estimate: Estimate) -> Tensor:
-        rounding = (
-            self.slack * (estimate.slope.abs() + self.peers / 10) + self.dust * estimate.still
-        )
-        return BARS * estimate.error + rounding
+    def _tolerance(self, trial: Trial) -> Tensor:
+        rounding = self.slack * (trial.slope.abs() + self.peers / 10)
+        return BARS * trial.error + rounding + self.dust * trial.still
 
-    def _confirms(self, estimate: Estimate) -> Tensor:
-        near = (self.claim - estimate.slope).abs() <= self._tolerance(estimate)
+    def _confirms(self, trial: Trial) -> Tensor:
+        near = (self.claim - trial.slope).abs() <= self._tolerance(trial)
         size = self.direction.abs().max().clamp(max=1)
-        small = estimate.error <= RESOLVED * torch.maximum(estimate.slope.abs(), self.peers)
+        small = trial.error <= RESOLVED * torch.maximum(trial.slope.abs(), self.peers)
         floor = max(NEGLIGIBLE, self.slack) * (self.level + 1) * size
-        flat = ((estimate.error <= floor) & ~estimate.kink) | (estimate.still & (self.claim == 0))
+        flat = ((trial.error <= floor) & ~trial.kink) | (trial.still & (self.claim == 0))
         return near & (small | flat)
 
 

@@ -5,7 +5,7 @@ import torch
 from extautograd.tools.checking.comparison import Comparison, noise, sizes
 from extautograd.tools.checking.ladder import WIDEST
 from extautograd.tools.checking.subject import Subject
-from extautograd.tools.independence import ROUNDINGS
+from extautograd.tools.independence import round_off
 
 # Stairs narrower than this share of x are round-off, which the error bars allow for.
 STAIR = 1e-4
@@ -23,7 +23,7 @@ def before_comparing(subject: Subject) -> str | None:
             i = int(values.isfinite().int().argmin())
             what = "NaN" if values[i].isnan() else "infinite"
             return f"{name(i)} is {what}. Check at another point."
-    allowed = min(ROUNDINGS * subject.eps, subject.eps**0.5) * subject.y.abs().max()
+    allowed = round_off(subject.eps) * subject.y.abs().max()
     for _ in range(3):  # A small dropout layer can draw the same mask twice.
         again = subject.value(subject.x)
         if again.shape != subject.y.shape or not ((again - subject.y).abs() <= allowed).all():

@@ -15,7 +15,7 @@ from extautograd.boundary import is_variable
 from extautograd.functions.wrapping import name_of_argument
 from extautograd.tools.graph import is_custom, nodes, tensors_in
 
-Layout = Callable[[Tensor], Tensor]
+Copier = Callable[[Tensor], Tensor]
 
 
 def flat(tensors: Sequence[Tensor]) -> Tensor:
@@ -53,11 +53,8 @@ def element(index: int, tensors: Sequence[Tensor], names: Sequence[str]) -> str:
 
 
 def packed(tensor: Tensor) -> Tensor:
-    return (
-        tensor.clone(memory_format=torch.contiguous_format)
-        if tensor.layout == torch.strided
-        else tensor
-    )
+    dense = tensor.layout == torch.strided
+    return tensor.clone(memory_format=torch.contiguous_format) if dense else tensor
 
 
 class Subject:
@@ -94,7 +91,7 @@ class Subject:
             result = torch.tensor(np.asarray(result))
         return [y for y in tensors_in(result) if is_variable(y)]
 
-    def record(self, x: Tensor | None = None, layout: Layout = packed) -> "Run":
+    def record(self, x: Tensor | None = None, layout: Copier = packed) -> "Run":
         return Run(self, self.x if x is None else x, layout)
 
     def value(self, x: Tensor) -> Tensor:
@@ -115,7 +112,7 @@ class Subject:
 class Run:
     """One forward pass, and what its backward was seen to do."""
 
-    def __init__(self, subject: Subject, x: Tensor, layout: Layout) -> None:
+    def __init__(self, subject: Subject, x: Tensor, layout: Copier) -> None:
         self.leaves = [leaf.requires_grad_() for leaf in unflat(x, subject.inputs)]
         self.fed = [layout(leaf) for leaf in self.leaves]  # Not leaves, so fn may work in place.
         self.histories = [tensor.grad_fn for tensor in self.fed]
@@ -124,7 +121,7 @@ class Run:
         self.gave_none: list[str] = []
         self.overwrote: list[tuple[str, Tensor, Tensor]] = []
 
-    def backward(self, grad: Tensor, layout: Layout = packed) -> Tensor:
+    def backward(self, grad: Tensor, layout: Copier = packed) -> Tensor:
         """The flat gradient. Each custom node gets its incoming gradient as `layout` copies it."""
         custom = filter(is_custom, nodes(self.outputs))
         hooks = [hook for node in custom for hook in self._watch(node, layout)]
@@ -136,7 +133,7 @@ class Run:
         self.reached = [grad is not None for grad in found]
         return flat(filled(found, self.leaves))
 
-    def _watch(self, node: Any, layout: Layout) -> list[Any]:
+    def _watch(self, node: Any, layout: Copier) -> list[Any]:
         name, wanted = node.name(), [parent is not None for parent, _ in node.next_functions]
         sent: list[tuple[Tensor, Tensor]] = []
 
