@@ -308,3 +308,9 @@ def test_the_ends_of_the_range():
         ea.eigsh(torch.full((2, 2), 3e38, dtype=torch.float32).to_sparse(), 2)
     lowest_value = ea.eigsh(tensor(line(30) * 1e-310), 1)[0].item()
     assert lowest_value / 1e-310 == pytest.approx(2 - 2 * np.cos(np.pi / 31))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_refused():
+    with pytest.raises(NotImplementedError, match="would replay"):
+        torch.jit.trace(lambda x: ea.eigsh(x.diag().to_sparse(), 1)[0], torch.tensor([1.0, 2.0]))

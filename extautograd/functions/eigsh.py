@@ -139,6 +139,11 @@ def _require_problem(A: Tensor, k: int, shift: float | None) -> None:
             "torch.func does not support sparse tensors. Use backward or torch.autograd.grad, and "
             "a loop in place of vmap."
         )
+    if torch.jit.is_tracing():
+        raise NotImplementedError(
+            "jit.trace would replay these eigenpairs for every matrix. Keep eigsh out of the "
+            "traced function, or use torch.compile."
+        )
     if A.layout not in (torch.sparse_coo, torch.sparse_csr) or A.dense_dim():
         raise TypeError(
             f"eigsh needs a sparse COO or CSR matrix of numbers, not layout {A.layout} with "
