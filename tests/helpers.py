@@ -3,12 +3,14 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import strategies as st
 
 ROOT = Path(__file__).resolve().parent.parent
 REAL = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 COMPLEX = [torch.complex64, torch.complex128]
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch has removed it")
 
 
 def leaf(values, dtype=torch.float64):

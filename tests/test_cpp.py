@@ -3,7 +3,6 @@
 import gc
 import subprocess
 import sys
-import warnings
 import weakref
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from cases import MIX, X, spectrum, through
-from helpers import close, gradient, leaf, torch_polynomial
+from helpers import close, gradient, leaf, needs_jit_trace, torch_polynomial
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
@@ -69,10 +68,13 @@ def test_batched_gradients_are_refused_by_outside_code(name):
 def test_tracing_is_refused(ours, truth):
     with pytest.raises(NotImplementedError, match="make_fx"):
         make_fx(lambda x: ours(x))(X)
-    with (
-        pytest.raises(NotImplementedError, match=r"jit\.trace"),
-        warnings.catch_warnings(action="ignore"),
-    ):
+
+
+@cases
+@needs_jit_trace
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_refused(ours, truth):
+    with pytest.raises(NotImplementedError, match=r"jit\.trace"):
         torch.jit.trace(lambda x: ours(x), X)
 
 

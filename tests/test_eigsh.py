@@ -8,7 +8,7 @@ import pytest
 import scipy.linalg
 import scipy.sparse as sp
 import torch
-from helpers import close, gradient, leaf
+from helpers import close, gradient, leaf, needs_jit_trace
 from scipy.sparse import linalg
 from torch.autograd import gradcheck
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -310,6 +310,7 @@ def test_the_ends_of_the_range():
     assert lowest_value / 1e-310 == pytest.approx(2 - 2 * np.cos(np.pi / 31))
 
 
+@needs_jit_trace
 @pytest.mark.filterwarnings("ignore")
 def test_jit_trace_is_refused():
     with pytest.raises(NotImplementedError, match="would replay"):
