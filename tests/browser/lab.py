@@ -131,6 +131,10 @@ def test_run_all_then_get_an_exercise_wrong_and_right(page, address, path):
         page.locator(".jp-NotebookPanel:visible").screenshot(path=Path(folder, f"{path.stem}.png"))
         page.set_viewport_size(WINDOW)
 
+    for folded in (cells.nth(i) for i in code if "show_cpp(" in stored[i].source):
+        folded.locator(".jp-Placeholder-content").click()
+        expect(folded.locator(".cm-content")).to_be_visible()
+
     # The links, in this copied-out course: to a solution, and on from the recap.
     current = page.locator("#jp-main-dock-panel .lm-TabBar-tab.lm-mod-current")
     cells.nth(exercise - 1).get_by_role("link", name="Solution").click()
