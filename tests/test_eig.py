@@ -314,6 +314,7 @@ def test_close_and_badly_scaled_eigenvalues_are_resolved(solve):
             ValueError,
             r"finite matrix, but A\[1, 1\] is nan",
         ),
+        (torch.tensor([[1, 0], [torch.nan, 1]]), ValueError, r"finite matrix, but A\[1, 0\] is"),
         (torch.tensor([[torch.inf]]), ValueError, "finite matrix"),
         (torch.eye(2, device="meta"), TypeError, "holds values"),
         (np.eye(2), TypeError, "A must be a tensor"),
@@ -322,6 +323,12 @@ def test_close_and_badly_scaled_eigenvalues_are_resolved(solve):
 def test_bad_matrices(solve, a, error, words):
     with pytest.raises(error, match=words):
         solve(a)
+
+
+@pytest.mark.parametrize("solve", [ea.eig, ea.eigh, ea.Eig.apply, ea.Eigh.apply])
+def test_python_names_a_bad_shape_as_a_tuple(solve):
+    with pytest.raises(ValueError, match=r"square matrix.*\(2, 3\)"):
+        solve(torch.ones(2, 3))
 
 
 @in_python
@@ -335,7 +342,7 @@ def test_vmap_does_not_take_vectors_for_a_matrix(solve):
 @pytest.mark.parametrize("a", [[[1, 2], [0, 3]], [[1, 2j], [2j, 3]], [[1j, 0], [0, 1]]])
 def test_eigh_refuses_what_is_plainly_not_hermitian(home, a, scale):
     small = scale * torch.tensor(a, dtype=torch.complex128)
-    with pytest.raises(ValueError, match=r"needs a Hermitian matrix, but A\[1, .*Use eig"):
+    with pytest.raises(ValueError, match=r"needs a Hermitian matrix, but A\[1, 0, .*Use eig"):
         home.eigh(torch.stack([1e30 * torch.eye(2), small]))
 
 
