@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import COMPLEX, REAL, close, gradient, leaf, random, shapes, views
+from helpers import COMPLEX, REAL, close, gradient, leaf, random, recording, shapes, views
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -250,3 +250,9 @@ def test_cpp_notices_a_function_that_changed_after_forward():
 def test_a_slope_that_overflows_is_refused(wrap):
     with pytest.raises(ValueError, match="overflows float64"):
         gradient(wrap(np.reciprocal), leaf([1e-200]))
+
+
+def test_cpps_calls_do_not_grow_with_the_outputs():
+    fn = recording(lambda x: 1 + np.linspace(1, 2, 500) * x)
+    close(gradient(ea.cpp.finite_difference(fn), leaf(1e-14)), 750, 1e-7)
+    assert len(fn.calls) < 10

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,6 +26,8 @@ constexpr double kDisagree = 1e-3;
 constexpr double kClear = 32;
 // A step over which f bends by this share of its change needs a narrower one to vouch for it.
 constexpr double kBent = 0.02;
+// Rounding leaves a wide chord and its tangent within this share. A clamp parts them further.
+constexpr double kStraight = 0.1;
 
 using Values = std::vector<double>;
 
@@ -140,6 +143,7 @@ struct Differences {
     const Values one = f(x + wide), two = f(x + 2 * wide);
     if (!all_finite(one) || !all_finite(two)) return near;  // So x is small by nature.
     bool doubt = false;
+    std::map<double, Values> tried;
     for (size_t i = 0; i < centre.size(); i++) {
       const double chord = (one[i] - centre[i]) / wide;
       const double far = 2 * chord - (two[i] - centre[i]) / (2 * wide);  // From their parabola.
@@ -149,9 +153,9 @@ struct Differences {
       // In log(1 + x) + x, one term is rounded as numbers near 1 are, and the other hides that.
       const bool hidden = std::abs(chord - far) < kDisagree * std::abs(far) && excess <= eps;
       doubt = doubt || (hidden && !rounded && apart > kDisagree * std::abs(far));
-      if (change[i] == 0 && far != 0 && is_flat(i, far, h, wide)) {
+      if (change[i] == 0 && far != 0 && is_flat(i, far, h, wide, tried)) {
         // Coarse rounding, or the flat side of a clamp. A bend further out speaks for the clamp.
-        if (std::abs(chord - far) > 5 * kBent * std::abs(far)) continue;
+        if (std::abs(chord - far) > kStraight * std::abs(far)) continue;
         doubt = true;
       }
       near.moved = near.moved || one[i] != centre[i] || two[i] != centre[i];
@@ -167,10 +171,15 @@ struct Differences {
   }
 
   // Whether an output that ignored the step h also ignores one at which `slope` would have shown.
-  bool is_flat(size_t i, double slope, double h, double wide) const {
+  // That step is rounded down to a power of 2, so that outputs can share the probes in `tried`.
+  bool is_flat(size_t i, double slope, double h, double wide,
+               std::map<double, Values> &tried) const {
     const double shows = kClear * eps * std::max(std::abs(centre[i]), 1.0) / std::abs(slope);
     if (shows >= std::abs(wide)) return false;
-    return shows <= h || f(x + std::copysign(shows, wide))[i] == centre[i];
+    if (shows <= h) return true;
+    const double offset = std::copysign(std::exp2(std::logb(shows)), wide);
+    if (!tried.count(offset)) tried[offset] = f(x + offset);
+    return tried[offset][i] == centre[i];
   }
 };
 
