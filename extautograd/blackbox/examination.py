@@ -7,7 +7,7 @@ import numpy as np
 
 from extautograd.blackbox import widths
 from extautograd.functions.probing.tables import Tables
-from extautograd.numerics.directions import Pair, directions, pair
+from extautograd.numerics.directions import FEW_RETREATS, Pair, directions, pair
 from extautograd.numerics.fits import Job, Line, Request
 from extautograd.numerics.ladder import LOST
 from extautograd.numerics.search import Column, probes_for, search
@@ -126,9 +126,8 @@ def _nudges(tables: Tables, width: np.ndarray, rng: np.random.Generator) -> list
     results = []
     for where in (region, away):
         try:
-            found = list(
-                tables.run(pair(where, offset, active, retreat=True) for offset in offsets)
-            )
+            jobs = (pair(where, offset, active, retreats=FEW_RETREATS) for offset in offsets)
+            found = list(tables.run(jobs))
         except Exception:
             if where is region:
                 raise

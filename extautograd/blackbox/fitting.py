@@ -10,7 +10,7 @@ from extautograd.functions.finite_difference import Probed
 from extautograd.functions.probing.estimator import Product, warn
 from extautograd.functions.probing.tables import Tables
 from extautograd.numerics import stand_in
-from extautograd.numerics.directions import directions, pair
+from extautograd.numerics.directions import RETREATS, directions, pair
 from extautograd.numerics.stand_in import GOOD, Probes, StandIn
 
 # The pairs of probes that test the stand-in at each step, and that confirm a failure.
@@ -147,7 +147,7 @@ class _Fitter:
         def offset() -> np.ndarray:
             return step * next(directions(rng, step.shape, 1))[0] * rng.uniform(0.8, 1.2)
 
-        jobs = (pair(region, offset(), active, retreat=True) for active in masks)
+        jobs = (pair(region, offset(), active, retreats=RETREATS) for active in masks)
         found = [
             (one.middle[active] / width, one.offset[active] / width, one.change[active])
             for one, active in zip(tables.run(jobs), masks, strict=True)

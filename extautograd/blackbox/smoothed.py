@@ -104,9 +104,10 @@ class Smoothed(Probed):
         region, rng = widths.region(tables), self._rng(draws, 0)
         width, everyone = np.minimum(width, region.widest()), np.ones(len(width), bool)
         tables.require_room(width)
+        retreats = random.RETREATS * free
 
         def job(u: np.ndarray, weight: float, length: np.ndarray) -> Job:
-            found = yield from random.pair(region, length * width * u, everyone, retreat=free)
+            found = yield from random.pair(region, length * width * u, everyone, retreats=retreats)
             # The length as it was in the end, for a probe may have retreated.
             length = np.linalg.norm(found.offset / width, axis=1) / np.linalg.norm(u, axis=1)
             return found.change, weight * u / (length[:, None] * width)

@@ -21,6 +21,8 @@ WITNESSES = 16
 MOST_WIDTHS = 20
 # A probe that fails at a width which nobody asked for is cut this many times, by 4 each.
 RETREATS = 8
+# Fewer where probes only explore, since those count against the calls that diagnose promises.
+FEW_RETREATS = 4
 
 
 class Region(NamedTuple):
@@ -58,9 +60,8 @@ def directions(
         yield signs * (np.cos(angles) + np.sin(angles)), 1 / (min(n, count) * np.sum(rows == row))
 
 
-def pair(region: Region, offset: np.ndarray, active: np.ndarray, *, retreat: bool) -> Job:
+def pair(region: Region, offset: np.ndarray, active: np.ndarray, *, retreats: int = 0) -> Job:
     """The `Pair` at `offset`, moved off a bound if need be. A failed offset is cut, or raises."""
-    retreats = RETREATS if retreat else 0
     for attempt in range(retreats + 1):
         middle = np.clip(region.x, region.low + np.abs(offset), region.high - np.abs(offset))
         points = np.clip([middle + offset, middle - offset], region.low, region.high)
@@ -94,9 +95,9 @@ def choose_width(
     for _ in range(MOST_WIDTHS):
         width = np.where(np.isnan(fixed), np.minimum(factor * scale, top), fixed)
         try:
-            changes = []
+            changes, retreats = [], FEW_RETREATS * (best is None)
             for u in us:
-                found = yield from pair(region, width * u, active, retreat=best is None)
+                found = yield from pair(region, width * u, active, retreats=retreats)
                 changes.append(found.change[active])
         except Failed:
             if best is None:

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+# Two routes to one number may differ by this many roundings before it is worth a closer look.
+ROUNDINGS = 32
 _CURE = (
     "Put BatchNorm in eval mode, and take no mean over the batch. If samples interact along a "
     "later axis only, lower batch_dims."
@@ -39,8 +41,8 @@ def same(a: Tensor, b: Tensor, loosely: bool = False) -> bool:
 
 
 def round_off(eps: float) -> float:
-    """The share by which two routes to one number may differ before it is worth a closer look."""
-    return min(32 * eps, eps**0.5)
+    """Those roundings as a share, which in half precision must still leave some digits."""
+    return min(ROUNDINGS * eps, eps**0.5)
 
 
 class Probe:
