@@ -85,7 +85,7 @@ def test_public_names_that_were_stored_are_todays(loaded):
 
 
 def test_wrappers_of_a_ufunc_keep_their_bounds_and_memory():
-    wrappers = torch.load(FOLDER / "wrappers-0.1.0.pt", weights_only=False)  # Each wraps np.sin.
+    wrappers = torch.load(FOLDER / "wrappers-format1.pt", weights_only=False)  # Each wraps np.sin.
     assert set(wrappers) == {"finite_difference", "smoothed", "fitted", "modelled"}
     for name, f in wrappers.items():
         assert (f._memory is None) == (name == "modelled")
@@ -95,7 +95,7 @@ def test_wrappers_of_a_ufunc_keep_their_bounds_and_memory():
 
 
 def test_an_old_file_opens_before_the_library_is_imported():
-    program = f"import torch; torch.load({str(FOLDER / 'wrappers-0.1.0.pt')!r}, weights_only=False)"
+    program = f"import torch; torch.load({str(FOLDER / 'wrappers-format1.pt')!r}, weights_only=False)"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

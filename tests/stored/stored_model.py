@@ -5,6 +5,11 @@ import torch
 
 import extautograd as ea
 
+C_SINE = """
+#include <math.h>
+void sine(int n, const double *x, double *y) { for (int i = 0; i < n; i++) y[i] = sin(x[i]); }
+"""
+
 
 def sine(x):
     return np.sin(x)
@@ -12,6 +17,26 @@ def sine(x):
 
 def sine_rule(direction, output, x):
     return direction * np.cos(x)
+
+
+def sine_hvp(tangent, grad, output, x):
+    return -tangent * grad * output
+
+
+def sine_and_cosine(x):
+    return np.sin(x), np.cos(x)
+
+
+def state_rule(grad, output, x, state):
+    return grad * state
+
+
+def residual(u, x):
+    return u - x.sin()
+
+
+def rounded_wave(x):
+    return np.round(255 * np.sin(3 * x)) / 255
 
 
 @ea.finite_difference(bounds=(0, 1))
