@@ -29,7 +29,7 @@ from extautograd.core.arrays import (
     to_tensor,
 )
 from extautograd.core.replay import Replay
-from extautograd.core.structure import BARE
+from extautograd.core.structure import BARE, snapshot
 from extautograd.core.torch_private import uncompiled
 from extautograd.core.wrapping import (
     ArrayFunction,
@@ -139,9 +139,11 @@ class _FiniteDifference(Wrapper, kind="cpp.finite_difference"):
     @uncompiled
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         fn, leaves, rest = flatten_call(self._fn, args, keywords)
-        call = _Call(fn, leaves, Replay(leaves, rest))
+        call = _Call(fn, leaves, Replay(self, leaves, rest))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         outputs = _bindings().finite_difference(call, tensors, self._step)
+        call.replay.end_forward()
+        call.constants = snapshot(call.constants)
         return call.form.fill(outputs)
 
     def _to_dict(self) -> dict[str, Any]:

@@ -19,8 +19,7 @@ MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "
 NUMERICS = {
     "core": "flat",
     "eigen": "clusters conditioning degeneracy frechet graded hermitian lowest mass spectra",
-    "estimate": "directions fit_selection fits probes search stand_in step_cache steps wide_check"
-    " width_search",
+    "estimate": "ladder product",
     "solvers": "colouring linear miss",
 }
 NUMERIC_MODULES = {(folder, name) for folder, names in NUMERICS.items() for name in names.split()}

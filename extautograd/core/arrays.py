@@ -42,7 +42,7 @@ class Layout:
     device: torch.device
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Layout":
+    def of(cls, tensor: "Tensor | Layout") -> "Layout":
         return cls(tuple(tensor.shape), tensor.dtype, tensor.device)
 
 

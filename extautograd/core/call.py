@@ -12,6 +12,7 @@ from torch.autograd import Function
 
 from extautograd.core.arrays import is_variable
 from extautograd.core.derivative import Derivative, Vector
+from extautograd.core.replay import Replay
 from extautograd.core.structure import Form
 from extautograd.core.torch_private import transforms_active, uncompiled
 from extautograd.core.transforms import map_samples
@@ -26,6 +27,7 @@ class OutsideCall:
     """
 
     label: str  # What a message calls the function.
+    replay: Replay
     form: Form  # How it arranged its outputs. `evaluate` sets this.
     constant: Sequence[int] = ()  # The outputs that carry no gradient.
     stacks = False  # Whether its derivatives take gradients or tangents with extra leading axes.
@@ -115,6 +117,7 @@ def function_named(name: str) -> Callable[..., Any]:
 
     def apply(call: OutsideCall, *args: Any) -> Any:
         outputs = (general if transforms_active() else quick).apply(call, *args)
+        call.replay.end_forward()
         return call.form.fill(outputs)
 
     return apply

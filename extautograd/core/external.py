@@ -78,7 +78,7 @@ class ExternalWrapper(Wrapper, kind="external"):
     @uncompiled
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         fn, leaves, rest = flatten_call(self._fn, args, keywords)
-        return _apply(ExternalCall(fn, self._rules, leaves, rest), *leaves)
+        return _apply(ExternalCall(self, fn, leaves, rest), *leaves)
 
     def _to_dict(self) -> dict[str, Any]:
         return self._rules._asdict() | {"dtype": self._rules.dtype.name}

@@ -1,16 +1,14 @@
-"""Reading pickles of format 1, which name classes and functions by modules that have since moved.
+"""Reading pickles of the formats that earlier releases wrote.
 
-`register_modules` makes those names importable. A class that users held stands for its successor,
-whose `__setstate__` hands the old attributes to `convert`. A class that was only a part of one
-stands for a plain holder of its fields.
+Format 1 names classes and functions by modules that have since moved, and `register_modules` makes
+those names importable. A class that users held stands for its successor, whose `__setstate__`
+converts the old attributes. A class that was only a part of one stands for a holder of its fields.
 """
 
 import sys
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
-
-import numpy as np
 
 # The public names of each old module.
 _PUBLIC = {
@@ -78,7 +76,7 @@ def register_modules(
         setattr(sys.modules[module], name, value)
 
 
-def convert(kind: str, old: dict[str, Any]) -> dict[str, Any]:
+def from_format_1(kind: str, old: dict[str, Any]) -> dict[str, Any]:
     """The attributes that format 1 stored, as the dict of format 2."""
     if "_fn" not in old:  # A report, whose attributes have not changed.
         return old
@@ -90,27 +88,22 @@ def convert(kind: str, old: dict[str, Any]) -> dict[str, Any]:
     if "_box" in old:
         settings = {name: value for name, value in vars(old["_box"]).items() if name != "fn"}
         fields |= {"settings": settings, "entropy": old["_seed"], "memory": old["_memory"]}
-    if kind == "finite_difference" and fields["memory"]:
-        fields["memory"] = _step_cache(**fields["memory"])
     return fields
 
 
-def _step_cache(form: tuple[Any, ...], records: np.ndarray, age: int) -> dict[str, Any]:
-    """Format 1 kept eight numbers for each element and sample, and one noise for all outputs."""
-    x, step, odd, even, noise = (field.T for field in records[:5])
-    known, each_output = ~np.isnan(x), np.ones(form[-1])
-    level, change = (
-        field[known].max(initial=np.finfo(float).tiny) for field in (noise, odd + even)
-    )
-    return {
-        "form": form,
-        "steps": {"x": x, "step": step, "length": np.maximum(np.abs(x), step)},
-        "noise": {
-            "level": level * each_output,
-            "size": 0 * each_output,
-            "constant": np.nan * each_output,
-        },
-        "most_error": np.sqrt(level / change),
-        "bend": even[known].max(initial=0) / level,
-        "age": age,
-    }
+def from_format_2(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 stored a wrapper's whole memory. Its steps and widths are a cache, and go."""
+    if "memory" not in fields:
+        return fields
+    memory = fields.pop("memory") or {}
+    fields["draws"] = memory.get("draws", 0)
+    if kind == "fitted surrogate":
+        fields["fit"] = memory and (
+            (*memory["width"]["form"], memory["probes"]["context"].shape[1]),
+            memory.get("unit", memory["width"]["width"]),  # Format 1 had one for both.
+            tuple(memory["probes"].values()),
+            tuple(memory["model"].values()),
+            memory["miss"],
+            memory.get("miss_by_sample", 0.0),
+        )
+    return fields

@@ -1,12 +1,14 @@
 """Giving every probe and rule of a call what its forward got, besides the tensors.
 
-Keyword arrays are copied, since the caller may change them before backward. Random generators are
-copied too: forward advances the caller's own, and the others start from the state that it had.
-Otherwise each probe would draw other numbers, and a difference of two would be mostly noise.
+Arrays and plain containers are copied, since the caller may change them before backward. Random
+generators are copied too: forward advances the caller's own, and the others start from the state
+that it had. Otherwise each probe would draw other numbers, and a difference would be mostly noise.
 """
 
 import copy
+import pickle
 import random
+from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,18 +17,20 @@ import numpy as np
 import torch
 
 from extautograd.core.arrays import to_argument
-from extautograd.core.hidden import holds_objects, watched
-from extautograd.core.structure import contents, map_leaves
-from extautograd.core.torch_private import may_be_differentiated
-from extautograd.core.wrapping import ArrayFunction, refuse_hidden_tensors
+from extautograd.core.hidden import finding_breaks, holds_objects, watched
+from extautograd.core.structure import contents, map_leaves, snapshot
+from extautograd.core.torch_private import inside_backward, may_be_differentiated
+from extautograd.core.wrapping import ArrayFunction, Wrapper, refuse_hidden_tensors
 
 _GENERATORS = np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random
+# A hash of the generators' states at each recent forward, for a checkpoint to be compared with.
+_RECENT_STATES: deque[int] = deque(maxlen=10_000)
 
 
 class Replay:
     """The keywords and the random generators of one call, as they were when it began."""
 
-    def __init__(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+    def __init__(self, wrapper: Wrapper, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
         refuse_hidden_tensors(args, keywords)
         self.keywords = {name: to_argument(value) for name, value in keywords.items()}
         # The arguments that hold a generator, by keyword or by position. Positions count from
@@ -34,15 +38,24 @@ class Replay:
         everything = *enumerate(args, -len(args)), *keywords.items()
         objects = {key: arg for key, arg in everything if holds_objects(arg)}
         found = {key: arg for key, arg in objects.items() if is_random(arg)} if objects else {}
-        self.random = _copied(found) if found else found
-        self.watch = bool(objects) and may_be_differentiated()
-        self.forward_runs = 0
+        self.random = _copied(snapshot(found)) if found else found
+        if found:
+            _require_same_draws(found)
+        # Watching slows torch down. A closure is the same at every call, and the arguments are not.
+        unknown = bool(objects) or not wrapper._watched
+        self.watch = unknown and may_be_differentiated() and not finding_breaks.get()
+        self.wrapper, self.forward_runs = wrapper, 0
 
     def forward(self, fn: ArrayFunction, runs: int = 1) -> ArrayFunction:
         """`fn` for the forward pass, which will call it `runs` times."""
         self.forward_runs += runs
         fn = partial(watched, fn) if self.watch else fn
         return partial(_call, fn, self.keywords, {}) if self.keywords else fn
+
+    def end_forward(self) -> None:
+        """Forward got the caller's own containers, which it may write to. Rules get copies."""
+        self.keywords = snapshot(self.keywords) if self.keywords else self.keywords
+        self.wrapper._watched |= self.watch
 
     def again(self, fn: ArrayFunction) -> ArrayFunction:
         """`fn`, or a rule of it, for use after the forward pass."""
@@ -66,6 +79,23 @@ def is_random(value: object) -> bool:
         and not isinstance(item, random.SystemRandom)
         for item in contents(value)
     )
+
+
+def _require_same_draws(generators: Mapping[Any, Any]) -> None:
+    """A checkpoint repeats a forward during backward, and by then the generators have moved on."""
+    states = [
+        item.get_state().tolist() if isinstance(item, torch.Generator) else item
+        for item in contents(generators)
+        if is_random(item)
+    ]
+    state = hash(pickle.dumps(states))
+    if inside_backward() and state not in _RECENT_STATES:
+        raise RuntimeError(
+            "A checkpoint repeated a call whose random generator has moved on since the first "
+            "time, so it would draw other numbers. Pass the checkpoint a seed, and make the "
+            "generator inside it."
+        )
+    _RECENT_STATES.append(state)
 
 
 def _copied(generators: Mapping[Any, Any]) -> Mapping[Any, Any]:

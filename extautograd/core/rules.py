@@ -4,6 +4,7 @@ Under vmap, all samples share one `ExternalCall`. So a state goes into a list, a
 as one more output, which torch batches and hands back with the right sample.
 """
 
+import zlib
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from extautograd.core.arrays import (
 from extautograd.core.call import OutsideCall
 from extautograd.core.derivative import Vector
 from extautograd.core.replay import Replay
-from extautograd.core.structure import contents
+from extautograd.core.structure import attributes, contents
 from extautograd.core.torch_private import keeps_graph, may_be_differentiated
 from extautograd.core.wrapping import (
     ArrayFunction,
@@ -53,12 +54,13 @@ class ExternalCall(OutsideCall):
     """One call of a function whose derivatives come from its user's rules."""
 
     def __init__(
-        self, fn: ArrayFunction, rules: Rules, args: Sequence[Any], keywords: Mapping[str, Any]
+        self, wrapper: Any, fn: ArrayFunction, args: Sequence[Any], keywords: Mapping[str, Any]
     ) -> None:
-        self.fn, self.rules, self.label, self.count = fn, rules, name_of(fn), len(args)
-        self.replay, self.has_hvp = Replay(args, keywords), rules.hvp is not None
-        self.states: dict[int, Any] = {}
-        if rules.has_state and "state" in keywords:
+        self.rules: Rules = wrapper._rules
+        self.fn, self.warn, self.label, self.count = fn, wrapper._warn, name_of(fn), len(args)
+        self.replay, self.has_hvp = Replay(wrapper, args, keywords), self.rules.hvp is not None
+        self.states: dict[int, tuple[Any, list[Any]]] = {}  # Each with its checksums.
+        if self.rules.has_state and "state" in keywords:
             raise TypeError(f"has_state=True takes the keyword state=. Rename {self.label}'s own.")
 
     def evaluate(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -71,7 +73,7 @@ class ExternalCall(OutsideCall):
         for i in self.constant:
             outputs[i] = to_own_dtype(arrays[i], outputs[i].device)
         if self.rules.has_state:
-            self.states[self.replay.forward_runs] = state
+            self.states[self.replay.forward_runs] = state, _checksums(state)
             self.constant.append(len(outputs))
             outputs.append(torch.tensor(self.replay.forward_runs, device="cpu"))
         return tuple(outputs)
@@ -122,7 +124,7 @@ class ExternalCall(OutsideCall):
             result = self._vjp(grads, moved, *self._run_again(moved))
             return self._for_arguments("vjp", result, needed, grads, moved)
 
-        return second.estimate_hvp(gradient, args, tangents, needed, self.rules.dtype, self.label)
+        return second.estimate_hvp(gradient, args, tangents, needed, self)
 
     def _copies(self, values: Sequence[Any]) -> list[Any]:
         return [to_argument(value, self.rules.dtype) for value in values]
@@ -144,10 +146,12 @@ class ExternalCall(OutsideCall):
         return output_arrays(result, self.label)[0], state
 
     def _output(self, point: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        """What `_run` gave at `point`. A state that an earlier backward freed is made again."""
+        """What `_run` gave at `point`. A state that was freed or overwritten is made again."""
         if not self.rules.has_state:
             return point[self.count :], {}
-        state = self.states.get(int(point[-1])) or self._run_again(point[: self.count])[1]
+        state, checksums = self.states.get(int(point[-1]), (None, None))
+        if state is None or _checksums(state) != checksums:
+            state = self._run_again(point[: self.count])[1]
         return point[self.count : -1], state
 
     def _outputs_at(self, key: Any) -> list[int]:
@@ -249,6 +253,14 @@ class ExternalCall(OutsideCall):
         if rule != "jvp" and not isinstance(self.fn, Unflattened):
             of = f"argument {i} ({of})"
         return f"The {rule} of {self.label} returned {what} as the derivative of {of}"
+
+
+def _checksums(state: Any) -> list[Any]:
+    """Of the arrays and numbers in a state, since a later call of `fn` may reuse its workspace."""
+    parts = [part for item in contents(state) for part in contents([item, attributes(item)])]
+    arrays = [part for part in parts if isinstance(part, np.ndarray) and not part.dtype.hasobject]
+    numbers = [part for part in parts if isinstance(part, int | float | complex | np.number)]
+    return [*(zlib.crc32(array.ravel("K")) for array in arrays), *numbers]
 
 
 def _came_in_not_finite(directions: Sequence[Any], args: Sequence[Any]) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from extautograd.core import released
 
-VERSION = 2
+VERSION = 3
 # Each class that can be stored, by the name that it is stored under.
 KINDS: dict[str, type["Stored"]] = {}
 _NEWER = "was stored by a newer version of extautograd. Upgrade extautograd to open it."
@@ -70,4 +70,5 @@ def _current(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
     version = fields.pop("version", 1)
     if version > VERSION:
         raise UnpicklingError(f"This {kind}, in format {version}, {_NEWER}")
-    return released.convert(kind, fields) if version == 1 else fields
+    fields = released.from_format_1(kind, fields) if version == 1 else fields
+    return released.from_format_2(kind, fields) if version <= 2 else fields

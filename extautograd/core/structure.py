@@ -68,6 +68,19 @@ def map_tensors(f: Callable[[Tensor], Any], value: Any) -> Any:
     return map_leaves(lambda _, x: f(x) if isinstance(x, Tensor) else x, value, holds_tensor)
 
 
+def snapshot(value: Any) -> Any:
+    """A copy of plain containers and of the arrays in them, which their owner may go on to change.
+
+    Other objects are shared, and so are arrays that cannot be written to.
+    """
+
+    def copied(_: Path, leaf: Any) -> Any:
+        is_array = isinstance(leaf, np.ndarray) and leaf.flags.writeable
+        return copy.copy(leaf) if is_array or type(leaf) in (list, set) else leaf
+
+    return map_leaves(copied, value, lambda item: not _is_numbers(item))
+
+
 class Form(NamedTuple):
     """A value without its leaves."""
 

@@ -46,6 +46,11 @@ def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def inside_backward() -> bool:
+    """Whether a backward has called this code, as when a checkpoint repeats a forward."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def inside_function() -> bool:
     """Whether this code runs in a Function's `forward`, where torch turns forward mode off."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

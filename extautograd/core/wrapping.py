@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
 from typing import Any
@@ -9,12 +10,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from extautograd.core.arrays import as_numbers, placement, to_argument, to_tensor
+from extautograd.core.arrays import as_numbers, placement, to_tensor
 from extautograd.core.stored import Stored, find
-from extautograd.core.structure import Form, flatten, flatten_result, holds_tensor
+from extautograd.core.structure import Form, flatten, flatten_result, holds_tensor, snapshot
 from extautograd.core.torch_private import pytree
+from extautograd.core.warning import WarningCounter
 
 ArrayFunction = Callable[..., Any]
+_COUNTERS: defaultdict[int, WarningCounter] = defaultdict(WarningCounter)
 
 
 class Wrapper(Stored):
@@ -23,7 +26,8 @@ class Wrapper(Stored):
     def __init__(self, fn: ArrayFunction) -> None:
         require_callable(fn, "fn")
         functools.update_wrapper(self, fn, updated=())
-        self._fn = fn
+        self._fn, self._warn = fn, WarningCounter()
+        self._watched = False  # Whether a call has shown that `fn` reads no trainable tensor.
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         raise NotImplementedError
@@ -54,6 +58,17 @@ class Wrapper(Stored):
         if isinstance(owner, Wrapper) and owner._fn is self._fn:
             self._fn.__qualname__ += ".__wrapped__"
         return module, getattr(self._fn, "__qualname__", "")
+
+
+def used_once(wrapper: Wrapper) -> Wrapper:
+    """For a Function's `apply`, which makes a wrapper at each call and must not warn at each."""
+    wrapper._warn = counter_for(wrapper._fn)
+    return wrapper
+
+
+def counter_for(fn: ArrayFunction) -> WarningCounter:
+    """A counter that lasts from call to call. A lambda in a loop is new, but its code is not."""
+    return _COUNTERS[id(getattr(fn, "__code__", type(fn)))]
 
 
 def require_callable(fn: object, name: str) -> None:
@@ -170,7 +185,7 @@ def save(ctx: Any, values: Sequence[Any]) -> None:
     tensors = [value if isinstance(value, Tensor) else None for value in values]
     ctx.save_for_backward(*tensors)
     ctx.save_for_forward(*tensors)
-    ctx.constants = [None if isinstance(value, Tensor) else to_argument(value) for value in values]
+    ctx.constants = [None if isinstance(value, Tensor) else snapshot(value) for value in values]
 
 
 def saved(ctx: Any) -> list[Any]:

@@ -1,133 +1,144 @@
 """A derivative by finite differences, a block of the Jacobian's columns at a time.
 
-Each element goes one of three ways:
-
 1. A step that the user gave is taken on trust.
 2. A remembered step is tried, and the result is kept for the samples that pass the audit.
-3. What is left is searched. That result is audited too, and if it fails there is a warning.
+3. The other samples are searched. That result is audited too, and if it fails there is a warning.
 """
 
-from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.ndimage import percentile_filter
 
-from extautograd.estimate import steps
-from extautograd.estimate.audit import Audit
-from extautograd.estimate.doubts import WarningCollector
-from extautograd.estimate.estimator import LIFETIME
-from extautograd.estimate.probes import Line, ProbeFailed
-from extautograd.estimate.problem import FlatProblem
+from extautograd.estimate.audit import DIGITS_KEPT, Audit
+from extautograd.estimate.doubts import ROUNDED, Doubts
+from extautograd.estimate.estimator import LIFETIME, WARY
+from extautograd.estimate.ladder import BAR, RESOLVED
+from extautograd.estimate.line import along_axes
+from extautograd.estimate.problem import Problem
 from extautograd.estimate.product import Product
-from extautograd.estimate.searched import SEARCH_CALLS, Searched
-from extautograd.estimate.step_cache import StepCache, Steps, recall
-
-# A function that had two slopes is likely to have them nearby too, where no audit would see it.
-# This many more derivatives are searched, and warn.
-WARY = 10
-_ADVICE = (
-    "If the first axis holds independent samples, pass batch_dims=1. For many inputs use "
-    "smoothed, whose cost does not depend on their number."
-)
+from extautograd.estimate.search import PRECISE, RUNGS, search
 
 
-def require_budget(problem: FlatProblem, given: np.ndarray, wanted: np.ndarray) -> None:
-    """Refuse a derivative that may pass `max_calls`, or cannot move the `wanted` columns."""
-    free = int(np.isnan(given[0])[wanted].sum())
-    advice = _ADVICE + " A given step= takes two calls an element." * bool(free)
-    problem.require_budget((2 * len(wanted) + free * SEARCH_CALLS) * problem.cost, advice)
-    problem.require_room(given, wanted)
+class StepCache(NamedTuple):
+    """What a search leaves for the next calls. It is only a guess, which the audit tests."""
+
+    form: tuple[object, ...]  # The kind of call that it is for,
+    draws: range  # and the derivatives that may use it.
+    x: np.ndarray  # (samples, n). Where the steps were found,
+    steps: np.ndarray  # and the steps themselves, with NaN where there is none.
+    noise: np.ndarray  # (m,). The noise in each output,
+    sizes: np.ndarray  # and the size of that output at the time.
+    most_error: float  # The relative error bar past which another search would do better.
+
+    def steps_at(self, x: np.ndarray) -> np.ndarray:
+        """For each entry of `x`, the step that was found at the nearest value."""
+        order = np.argsort(self.x, axis=0)
+        known, steps = (np.take_along_axis(table, order, 0) for table in (self.x, self.steps))
+        # A weak slope has a wide step, which would fail its neighbour. So a batch is cautious.
+        steps = percentile_filter(steps, 25, (min(1 + len(known) // 16, 9), 1))
+        above = np.transpose(list(map(np.searchsorted, known.T, x.T)))
+        either = np.clip([above - 1, above], 0, len(known) - 1), np.arange(x.shape[1])
+        gaps = np.abs(known[either] - x) / (np.abs(known[either]) + np.abs(x))
+        return np.where(gaps[0] <= gaps[1], *steps[either])
 
 
-def multiply(
-    problem: FlatProblem,
-    product: Product,
-    given: np.ndarray,
-    cache: StepCache | None,
-    rng_for: Callable[[int], np.random.Generator],
-) -> StepCache | None:
-    """Fill `product`, and return the cache for the next call. `given` is NaN where no step is."""
-    wanted, doubts = product.columns(), WarningCollector(problem, product)
-    require_budget(problem, given, wanted)
-    free = np.isnan(given[0, wanted])
-    _at_given_steps(problem, product, given, wanted[~free], doubts)
-    if free.any():
-        if cache is not None and (cache.form != problem.form or cache.age >= LIFETIME):
+class Columns:
+    """Fills `product`. If `errors (n, samples, m)` is given, a search fills that as well."""
+
+    def __init__(self, problem: Problem, product: Product, errors: Any = None) -> None:
+        self.problem, self.product, self.errors = problem, product, errors
+        self.doubts = Doubts(problem, product.weights > 0)
+
+    def fill(self, given: np.ndarray, cache: Any) -> Any:
+        """Return the cache for the next call. `given` is NaN where there is no step."""
+        problem, columns, left = self.problem, self.product.columns, np.ones(len(given), bool)
+        free, fixed = columns[np.isnan(given[0, columns])], columns[given[0, columns] > 0]
+        problem.require_calls(
+            2 * (len(columns) + (RUNGS + 1) * len(free)) * problem.arguments.cost,
+            "If the first axis holds independent samples, pass batch_dims=1. For many inputs use "
+            "smoothed, whose cost does not depend on their number. A step= takes two calls each.",
+        )
+        if cache and (cache.form != problem.form or problem.draw >= cache.draws.stop):
             cache = None
-        # The same cache gives the same random numbers, so a second backward repeats the first.
-        rng, left = rng_for(cache.age if cache else 0), np.zeros(problem.x.shape, bool)
-        left[:, wanted[free]] = True
-        wary = cache.wary if cache else 0
-        known = recall(cache.steps, problem.x) if cache and not wary else None
-        if cache and known:
-            left &= ~_at_remembered_steps(problem, product, cache, known, left, doubts, rng)
-            cache = cache._replace(age=cache.age + 1)
-        if left.any():
-            searched = Searched(problem, product, left, rng)
-            searched.run(doubts)
-            cache = searched.remember(cache, known, everything=bool(left[:, wanted[free]].all()))
-            cache = cache._replace(wary=WARY if searched.two_slopes else max(wary - 1, 0))
-        if wary:
-            doubts.note_recent_jumps()
-    doubts.warn(wanted)
-    return cache
+        if len(free) and cache and problem.draw in cache.draws:
+            left = ~self._at_remembered_steps(free, cache)
+        if len(free) and left.any():
+            self.product.total[:, left] = 0
+            cache = self._searched(free, left, cache)
+        self.at_given_steps(fixed, given)
+        rounded = bool(cache and np.any(cache.noise > ROUNDED * cache.sizes))
+        self.doubts.warn(columns, rounded, given=len(fixed) > 0)
+        return cache
+
+    def at_given_steps(self, columns: np.ndarray, given: np.ndarray) -> None:
+        for line in along_axes(self.problem, columns, np.ones(len(given), bool), given=True):
+            slope, quadratic, _ = line.difference(given[line.entry])
+            if self.problem.failed and np.isnan(slope).any():
+                self.problem.refuse()
+            self.product.add(line.table(slope), line.directions)
+            self.doubts.moving[line.entry] = slope.any(-1) | quadratic.any(-1)
+
+    def _at_remembered_steps(self, columns: np.ndarray, cache: StepCache) -> np.ndarray:
+        """Add the differences at the remembered steps, and say which samples passed the audit."""
+        problem, audit = self.problem, Audit(self.problem, self.product)
+        steps = cache.steps_at(problem.x)
+        known = ~np.isnan(steps[:, columns]).any(1)
+        for line in along_axes(problem, columns, known):
+            slope, quadratic, _ = line.difference(step := steps[line.entry])
+            rate = np.abs(slope) + np.abs(quadratic) / step[:, None]
+            audit.add(line, step, slope, rate, np.zeros_like(slope), quadratic)
+            self.doubts.moving[line.entry] = rate.any(-1)
+        # The noise may grow with the outputs, as that of printed digits does.
+        noise = cache.noise * np.fmax(np.nan_to_num(np.abs(problem.y) / cache.sizes), 1)
+        noise = np.maximum(noise, problem.moved * problem.eps * np.abs(problem.y))
+        return audit.passes(noise, known & (audit.relative_error(noise) <= cache.most_error))
+
+    def _searched(self, columns: np.ndarray, samples: np.ndarray, old: Any) -> StepCache:
+        """Add the slopes that a search finds for these `samples`, and remember its steps."""
+        problem, product, audit = self.problem, self.product, Audit(self.problem, self.product)
+        problem.require_unchanged(samples)
+        steps = old.steps_at(problem.x) if old else np.full(problem.x.shape, np.nan)
+        noise, sizes = np.zeros((2, *problem.y.shape))
+        for line in along_axes(problem, columns, samples, 2 * RUNGS):
+            found = search(line)
+            weights = product.weights[line.sample] if product.one_loss else None
+            # The narrowest good step. If nothing moved, the widest, to see when something does.
+            window = np.where(found.rate.any(-1), *found.steady_windows(weights, PRECISE, PRECISE))
+            at = window, np.arange(len(line.x))
+            step = steps[line.entry] = found.widths[at]
+            audit.add(line, step, found.slope, found.rate, found.error, np.zeros_like(found.slope))
+            self.doubts.note_search(line, found)
+            # To the audit, the truncation error at the step is noise too.
+            np.maximum.at(noise, line.sample, found.pair_errors[at] * step[:, None] / BAR)
+            np.maximum.at(sizes, line.sample, np.abs(line.y) + found.rate * step[:, None])
+            if self.errors is not None:
+                self.errors[line.entry[::-1]] = found.error
+        if self.errors is not None:  # A slope of exactly 0 may be hidden by the others' noise.
+            self.errors[...] = np.where(self.errors > 0, self.errors, noise / steps.T[..., None])
+        missed = samples & ~audit.passes(noise, samples)
+        # Elements that multiply each other bend the joint move. A shorter pair is free of that.
+        self.doubts.note_audit(audit, missed & ~audit.passes(noise, missed, length=1 / 8))
+
+        noise, sizes = noise.max(0), sizes.max(0)
+        if old and not (samples.all() and len(columns) == steps.shape[1]):
+            noise, sizes = np.maximum(noise, old.noise), np.maximum(sizes, old.sizes)
+        expected = max(audit.relative_error(np.tile(noise, (len(steps), 1))).max(), PRECISE)
+        draws = old.draws if old else range(problem.draw + LIFETIME)
+        doubtful = self.doubts.said or (problem.failed and not problem.moved.any())
+        # Jumps that caused a doubt may lie near the next inputs too, where no audit would see them.
+        draws = range(problem.draw + WARY, draws.stop) if doubtful else draws
+        most_error = min(expected**DIGITS_KEPT, RESOLVED / 2)
+        return StepCache(problem.form, draws, problem.x, steps, noise, sizes, most_error)
 
 
-def at_step(line: Line, step: np.ndarray) -> steps.Difference:
-    """The difference at a step that the user gave. A probe that fails raises."""
-    everyone = np.ones(len(step), bool)
-    pair = line.probe(steps.offsets(line, step, line.side(step, cross_zero=True)), everyone)
-    if not np.isfinite(pair.values).all():
-        raise ProbeFailed.among(pair, everyone, line)
-    return steps.difference(line, pair)
-
-
-def _at_given_steps(
-    problem: FlatProblem,
-    product: Product,
-    given: np.ndarray,
-    columns: np.ndarray,
-    doubts: WarningCollector,
-) -> None:
-    for line in problem.lines(columns):
-        found = at_step(line, given[line.sample, line.column])
-        product.add_columns(line.by_column(line.column)[:, 0], line.by_column(found.slope))
-        doubts.note_given(line, found.moved)
-
-
-def _at_remembered_steps(
-    problem: FlatProblem,
-    product: Product,
-    cache: StepCache,
-    known: Steps,
-    wanted: np.ndarray,
-    doubts: WarningCollector,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    """Add what passes the audit to `product`, and say which entries of `x` that was."""
-    audit, tried = Audit(product.emptied(), problem.region(), rng), wanted & ~np.isnan(known.x)
-    moved_by_element, moved_outputs = np.zeros(tried.shape, bool), np.zeros(problem.y.shape, bool)
-    # Whatever happens here, there must be calls left to search every element.
-    searches = int(wanted[0].sum()) * SEARCH_CALLS
-    for line in problem.lines(np.flatnonzero(tried.any(0)), reserve=searches):
-        at = line.sample, line.column
-        step = np.where(tried[at], known.step[at], 0)
-        pair = line.probe_with_retries(steps.offsets(line, step, line.side(step)), tried[at])
-        found = steps.difference(line, pair)
-        tried[at] &= np.isfinite(found.slope).all(-1)
-        audit.add(line, tried[at], found.slope, found.quadratic, step, known.length[at])
-        moved = found.moved & tried[at][:, None]
-        moved_by_element[at] = moved.any(-1)
-        moved_outputs |= line.by_column(moved).any(0)
-
-    noise = cache.noise.at(problem.y, problem.eps)
-    error = audit.relative(audit.noise_errors(noise))
-    sound = (error <= cache.most_error) & ~audit.may_be_kinked(noise, cache.bend)
-    passed = sound.reshape(-1, len(tried)).all(0)
-    audit.move[~passed] = 0
-    passed &= audit.miss(problem.y, noise) == 0
-
-    product.total += np.where(passed[:, None], audit.product.total, 0)
-    kept = tried & passed[:, None]
-    doubts.note_remembered(kept & ~moved_by_element, moved_outputs & passed[:, None], cache.noise)
-    doubts.note_errors(error * passed, (audit.length / audit.step).argmax(-1))
-    return kept
+def whole_jacobian(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The slopes and error bars `(n, samples, m)` from a search, and the steps `(samples, n)`."""
+    given, (samples, m) = problem.given(), problem.y.shape
+    product = Product(np.eye(given.shape[1])[:, None].repeat(samples, 1), m, reverse=False)
+    columns, fixed = Columns(problem, product, np.zeros(product.total.shape)), given[0] > 0
+    steps = columns.fill(np.full(given.shape, np.nan), None).steps
+    searched, product.total[fixed] = product.total.copy(), 0
+    columns.at_given_steps(np.flatnonzero(fixed), given)
+    errors = columns.errors + np.abs(product.total - searched)
+    return product.total, errors, np.where(fixed, given, steps)

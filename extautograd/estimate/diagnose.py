@@ -1,29 +1,32 @@
 """Which wrapper suits a function, from probes of it."""
 
 import html
-from collections.abc import Mapping
+import re
 from dataclasses import dataclass, field
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
 
-from extautograd.core.arrays import is_variable
 from extautograd.core.stored import Stored
 from extautograd.core.wrapping import ArrayFunction
-from extautograd.estimate.examination import Findings, examine
+from extautograd.estimate.doubts import ROUNDED, Doubts
+from extautograd.estimate.estimator import problem_at
 from extautograd.estimate.finite_difference import finite_difference
 from extautograd.estimate.fitting import MOST_INPUTS, MOST_WEIGHTS, TESTS
-from extautograd.estimate.search import probes_for
-from extautograd.estimate.settings import Keywords, lists_shared_keywords
+from extautograd.estimate.ladder import CLEAR, RESOLVED
+from extautograd.estimate.line import Line
+from extautograd.estimate.problem import REPEATS, Problem
+from extautograd.estimate.search import PRECISE, RUNGS, TINY, TOP, search
+from extautograd.estimate.settings import lists_shared_keywords
 from extautograd.estimate.smoothed import DIRECTIONS, smoothed
 from extautograd.estimate.surrogate import surrogate
+from extautograd.estimate.widths import FEW_INPUTS, norm, probe_pairs, random_moves, within_bounds
 
+ELEMENTS, NUDGES = 4, 16  # The elements that are searched, and the pairs that give a cosine.
 # The most inputs a sample for which two calls each are worth it: if fn is exact, and if it is not.
 AFFORDABLE, AFFORDABLE_IF_NOISY = 1000, 64
-# The cosines above which fn counts as close to linear, and straight-through as pointing its way.
-LINEAR, ALIGNED = 0.5, 0.5
-_WRAPPERS = {wrap.__name__: wrap for wrap in (finite_difference, smoothed, surrogate)}
+ALIGNED = 0.5  # The cosine above which two changes count as pointing the same way.
 
 
 @dataclass(frozen=True)
@@ -47,15 +50,10 @@ class Diagnosis(Stored, kind="diagnosis"):
     def __repr__(self) -> str:
         return "\n".join(f"{name + ':':<21}{text}" for name, text in self._rows().items())
 
-    def _repr_html_(self) -> str:
-        cell = '<td style="text-align:left;vertical-align:top;white-space:{}">{}</td>'.format
-        rows = [
-            # Jupyter typesets $...$ everywhere but in <code>.
-            cell("nowrap", name)
-            + cell("normal", f'<code style="white-space:pre-wrap">{html.escape(text)}</code>')
-            for name, text in self._rows().items()
-        ]
-        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+    def _repr_html_(self) -> str:  # In <code>, since Jupyter typesets $...$ everywhere else.
+        row = '<td>{}</td><td style="text-align:left"><code style="white-space:pre-wrap">{}</code>'
+        rows = (row.format(k, html.escape(text)) + "</td>" for k, text in self._rows().items())
+        return f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>"
 
     def _rows(self) -> dict[str, str]:
         words = {True: "yes", False: "no", None: "not tested"}
@@ -78,100 +76,97 @@ class Diagnosis(Stored, kind="diagnosis"):
 
 
 @lists_shared_keywords
-def diagnose(fn: ArrayFunction, *examples: Any, **settings: Unpack[Keywords]) -> Diagnosis:
+def diagnose(fn: ArrayFunction, *examples: Any, **settings: Any) -> Diagnosis:
     """Probe `fn` near `examples`, its arguments in a typical call, and recommend a wrapper.
 
     The keywords are those that the wrappers share, and pass on to `.recommended`. It takes at most
     2,000 calls, and one for each sample if `vectorized=False`. If some examples require a
     gradient, only those are probed.
 
-    >>> import torch
     >>> diagnose(np.sin, torch.ones(3), seed=0).code
     'ea.finite_difference(sin, seed=0)'
     """
-    call, examples = finite_difference(fn, **settings)._begin(examples, {})
-    positions = [i for i, x in enumerate(examples) if is_variable(x) and x.numel()]
-    positions = [i for i in positions if examples[i].requires_grad] or positions
-    if not positions:
-        raise TypeError(
-            "diagnose needs an example of fn's arguments, with a floating tensor that is not "
-            "empty: diagnose(fn, torch.tensor(...))."
-        )
-    call.evaluate(examples)
-    problem, _ = call.problem(examples, positions)
-    if not problem.y.size:
-        raise ValueError(f"{problem.name} returned no numbers, so there is nothing to diagnose.")
-    with problem.probing():
-        found = examine(problem, np.random.default_rng(problem.settings.seed))
-
-    (samples, n), m, lead = problem.x.shape, problem.y.shape[1], ""
-    if found.independent is False:
+    problem = problem_at(finite_difference(fn, **settings), examples, {}, all_tensors=False)
+    with problem.bar, np.errstate(all="ignore"):
+        found, linear = _examine(problem)
+    (samples, n), m, cost, lead = problem.x.shape, problem.y.shape[1], problem.arguments.cost, ""
+    if found["independent"] is False:
         settings.pop("batch_dims")
-        samples, n, m = 1, samples * n, samples * m
-        lead = "Samples interact, so batch_dims is off. "
-    searchable = n * (probes_for(3) + 2) * problem.cost <= problem.settings.max_calls
-    method, own, reason = _choose(found, n, m, searchable, call.fn is fn and len(examples) == 1)
-    # The pairs of probes in a step. finite_difference has one for each input, and one to audit.
-    pairs = {"finite_difference": n + 1, "smoothed": own.get("directions", 0)}.get(method)
-    if pairs is None:
-        tests = TESTS if problem.arguments.one_by_one else -(-TESTS // samples)
-        calls_per_step = problem.cost + 2 * tests * ("model" not in own)
-    else:
-        calls_per_step = (1 + 2 * pairs) * problem.cost
-    keywords = {**own, **settings}
-    spelt = "".join(f", {name}={_spelt(name, value)}" for name, value in keywords.items())
-    return Diagnosis(
-        *found[:4],
-        independent=found.independent,
-        straight_through=found.straight_through,
-        method=method,
-        reason=lead + reason,
-        calls_per_step=calls_per_step,
-        code=f"ea.{method}({problem.name}{spelt})",
-        calls=problem.cost + problem.progress.calls,
-        recommended=_WRAPPERS[method](fn, **keywords),
-        two_slopes=found.two_slopes,
-    )
+        n, m, lead = samples * n, samples * m, "Samples interact, so batch_dims is off. "
 
-
-def _choose(
-    found: Findings, n: int, m: int, searchable: bool, alone: bool
-) -> tuple[str, dict[str, Any], str]:
-    """The wrapper, its own keywords, and the reason."""
-    inputs, few = f"{n:,} input{'s' * (n > 1)} a sample", {"directions": min(n, DIRECTIONS)}
-    if not found.moves:
-        return "smoothed", few, "No probe moved the output. Try other examples, or a large width=."
-    if found.smooth and searchable and n <= (AFFORDABLE_IF_NOISY if found.noise else AFFORDABLE):
-        return "finite_difference", {}, f"Its slopes stand clear of its noise, and it has {inputs}."
-    if found.uneven and searchable and n <= AFFORDABLE_IF_NOISY and not found.quantum:
-        return "finite_difference", {}, "It is noisy, and its inputs need steps of unlike sizes."
-    if n <= DIRECTIONS:
+    inputs, few = f"{n:,} input{'s' * (n > 1)} a sample", min(n, DIRECTIONS)
+    affordable = n <= (AFFORDABLE_IF_NOISY if found["noise"] else AFFORDABLE)
+    alone = problem.arguments.fn is fn and len(examples) == 1
+    choice: Any = smoothed, {"directions": few}, (1 + 2 * few) * cost + 4  # And its calls a step.
+    if linear is None:
+        reason = "No probe moved the output. Try other examples, or a large width=."
+    elif found["smooth"] and affordable and 3 * RUNGS * n * cost <= problem.settings.max_calls:
+        choice = finite_difference, {}, (3 + 2 * n) * cost
+        reason = f"Its slopes stand clear of its noise, and it has {inputs}."
+    elif n <= DIRECTIONS:
         reason = f"It is rough, with only {inputs}. If calls are dear, try surrogate."
-        return "smoothed", few, reason
-    many = f"It has {inputs}"
-    if found.linear > LINEAR and n <= MOST_INPUTS // 2 and n * m <= MOST_WEIGHTS:
-        return "surrogate", {}, f"{many}, and is close to linear, so a stand-in can be fitted."
-    if alone and (found.straight_through or 0) > ALIGNED:
-        reason = f"{many}, and its output follows its input, so straight-through will do."
-        return "surrogate", {"model": nn.Identity()}, reason
-    return "smoothed", few, f"{many}, and no stand-in is in reach. Expect noisy gradients."
+    elif linear > ALIGNED and n <= MOST_INPUTS // 2 and n * m <= MOST_WEIGHTS:
+        choice = surrogate, {}, cost + 4 + 2 * -(-TESTS * cost // samples)
+        reason = f"It has {inputs}, and is close to linear, so a stand-in can be fitted."
+    elif alone and (found["straight_through"] or 0) > ALIGNED:
+        choice = surrogate, {"model": torch.nn.Identity()}, cost
+        reason = f"It has {inputs}, and its output follows its input, so straight-through will do."
+    else:
+        reason = f"It has {inputs}, and no stand-in is in reach. Expect noisy gradients."
+    wrap, keywords = choice[0], choice[1] | settings
+    spelt = "".join(f", {name}={_spelt(name, value)}" for name, value in keywords.items())
+    found |= {"method": wrap.__name__, "code": f"ea.{wrap.__name__}({problem.name}{spelt})"}
+    found |= {"reason": lead + reason, "calls_per_step": choice[2], "calls": cost + problem.calls}
+    return Diagnosis(**found, recommended=wrap(fn, **keywords))
+
+
+def _examine(problem: Problem) -> tuple[dict[str, Any], float | None]:
+    """The findings of a `Diagnosis`, and a cosine that is 1 if `fn` is linear and None if flat."""
+    (samples, n), rng, problem.repeated = problem.x.shape, problem.rng(), True
+    few = rng.permutation(samples) < 2
+    scatter = np.fmax.reduce(np.abs(problem.repeat(2 * REPEATS, few)), axis=None)
+    independent = problem.arguments.one_by_one or None
+    if samples > 1 and not independent:  # Move half the samples, and see if the others stay.
+        moving = np.array([rng.permutation(samples) < samples // 2 for _ in range(4)])[..., None]
+        moves = np.where(problem.size > 0, problem.size, 0.1) * rng.uniform(-TOP, TOP, (samples, n))
+        allowed = 10 * scatter + CLEAR * problem.eps * np.abs(problem.y).max()
+        changes = problem.evaluate(np.array([moving, ~moving]) * moves)
+        independent = not np.any(np.abs(changes) * [~moving, moving] > allowed)
+    few &= few.cumsum() <= (1 if independent is False else 2)  # Else two at once would mislead.
+
+    axes = rng.permutation(n)[:ELEMENTS, None, None] == np.arange(n)
+    found = search(line := Line(problem, 1.0 * axes * few[:, None]))
+    (doubts := Doubts(problem, np.ones(problem.y.shape, bool))).note_search(line, found)
+    moved, clear = (found.rate > 0).any(-1), (found.error < RESOLVED * found.rate).any(-1)
+    noisy = found.noise > ROUNDED * (np.abs(line.y) + found.rate * line.size[:, None])
+    quanta = found.quantum[noisy & (found.quantum > 0)]
+
+    # Nudge all elements at once, by the steps that suited those few, in proportion to their sizes.
+    steps = found.widths[found.steady_windows(1, PRECISE, 0)[0], np.arange(len(line.x))]
+    unit = np.fmax(problem.size.mean(0 if n <= FEW_INPUTS else None), np.full(n, TINY))
+    width = within_bounds(problem, unit * np.median(steps / unit[line.entry[1]]))
+    a = width * random_moves(problem, rng, NUDGES)
+    b = a * rng.choice([-1, 1], a.shape)
+    along_a, along_b, between = (probe_pairs(problem, u) for u in (a, b, (a + b) / 2))
+    layouts = [(side.shapes, side.is_complex) for side in (problem.inputs, problem.outputs)]
+    return {
+        "deterministic": not scatter,
+        "noise": float(np.median(found.noise[noisy])) if noisy.any() else 0.0,
+        "quantum": float(np.median(quanta)) if len(quanta) else None,
+        "smooth": bool(moved.any() and np.mean(moved & ~clear) < 0.2 and not doubts.said),
+        "independent": independent,
+        "straight_through": _cosine(a, along_a) if layouts[0] == layouts[1] else None,
+        "two_slopes": doubts.said.get("two slopes"),
+    }, _cosine(along_a + along_b, between) if moved.any() or along_a.any() else None
+
+
+def _cosine(a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.sum(a / (norm(a) or 1) * (b / (norm(b) or 1))))
 
 
 def _spelt(name: str, value: Any) -> str:
     """A keyword's value as code, or else its name, for the reader to fill in."""
-    if isinstance(value, nn.Identity):
-        return "torch.nn.Identity()"
-    if name == "dtype":
-        return f"np.{np.dtype(value).name}"
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, float) and np.isinf(value):
-        return "-np.inf" if value < 0 else "np.inf"
-    if isinstance(value, Mapping):
-        parts = {key: _spelt(name, item) for key, item in value.items()}
-        text = "{" + ", ".join(f"{key}: {part}" for key, part in parts.items()) + "}"
-    elif isinstance(value, tuple | list) and 1 < len(value) <= 8:
-        text = "(" + ", ".join(_spelt(name, item) for item in value) + ")"
-    else:
-        text = repr(value) if isinstance(value, int | float | None) else name
-    return name if name in text else text
+    if name in ("dtype", "model"):
+        return f"np.{np.dtype(value).name}" if name == "dtype" else "torch.nn.Identity()"
+    text = re.sub(r"\binf\b", "np.inf", repr(value))
+    return name if len(text) > 60 or re.search(r"array\(|tensor\(|<", text) else text

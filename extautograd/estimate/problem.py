@@ -1,300 +1,186 @@
 """A call as a function between two real tables, which is the form that the numerics need.
 
-`x (samples, n)` holds the arguments that get a derivative, and `y (samples, m)` the outputs. The
-numerics ask for `y` at other values of `x`. This file turns each such point into the arguments of
-`fn`, runs it, checks its results, and explains a probe that failed.
+`x (samples, n)` holds the arguments that get a derivative, and `y (samples, m)` the outputs. A
+*probe* is an evaluation near `x`. All go through `Problem.evaluate`, which keeps them within the
+bounds and the budget, and gives NaN for one that fails.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
+from tqdm import tqdm
 
 from extautograd.core.arrays import roundoff, widened
 from extautograd.core.flat import Flattening
-from extautograd.core.warning import warn
-from extautograd.core.wrapping import ArrayFunction, Unflattened
 from extautograd.estimate.arguments import Arguments
-from extautograd.estimate.probes import Line, ProbeFailed, Probes, Region
-from extautograd.estimate.running import Outcome, Progress, Result, run_all
 
-# Work is done on arrays of about this many numbers: enough to hide Python's overhead, and a bound
-# on memory. With an executor, on as many as it takes to keep its workers busy.
-BLOCK = 2**15
-# Workers idle at the end of each block, so a block holds this many times the calls in flight.
-IN_FLIGHTS = 4
-
-
-@dataclass
-class Failures:
-    """The probes of a derivative that gave no number."""
-
-    count: int = 0
-    first: str = ""  # What the first did, such as "raised ValueError: math domain error".
-
-    def note(self, failed: np.ndarray, errors: Iterable[Exception]) -> None:
-        self.count += int(np.count_nonzero(failed))
-        if self.count and not self.first:
-            raised = (f"raised {type(error).__name__}: {error}" for error in errors)
-            self.first = next(raised, "returned NaN or infinity")
+BLOCK = 2**15  # Work is done on about this many numbers at once, which bounds the memory.
+PATIENCE = 3.0  # Work that ends sooner than this, in seconds, shows no progress bar.
+SMALL = 0.01  # An input below this size, such as a capacitance in farads, keeps its sign.
+# A pair that fails is tried again. The first few tries barely shorten it, in case a solver did not
+# converge there. Later ones retreat from the edge of the domain.
+STRAY, RETREAT = 7, 15
+REPEATS = 16  # The calls at x itself that tell a random function from one that has changed.
+SAME = 1e-3  # A solver that starts from its last result may repeat a value only to this share.
 
 
-class FlatProblem:
-    """`y` as a function of the arguments at `positions`. `result` is `bound_fn`'s at `x`."""
+class Problem:
+    """`y` as a function of the arguments at `positions`, for the derivative numbered `draw`."""
 
-    def __init__(
-        self,
-        bound_fn: ArrayFunction,
-        arguments: Arguments,
-        positions: Sequence[int],
-        result: Result,
-    ) -> None:
-        self.fn, self.arguments, self.positions = bound_fn, arguments, list(positions)
-        self.name, self.settings, self.cost = arguments.name, arguments.settings, arguments.cost
-        inputs = [arguments.arrays[i] for i in positions]
-        self.results = [widened(y) for y in result.outputs]  # The outputs at `x`, as `fn` has them.
-        self.paths = result.form.paths  # Of the outputs, in what `fn` returns.
-        self.inputs = Flattening(inputs, len(arguments.batch))
-        self.outputs = Flattening(self.results, len(arguments.batch))
-        self.x, self.y = self.inputs.flatten(inputs), self.outputs.flatten(self.results)
+    def __init__(self, call: Any, arguments: Arguments, positions: list[int], draw: int) -> None:
+        self.wrapper, self.fn, self.arguments = call.wrapper, call.replay.again(call.fn), arguments
+        self.name, self.settings = arguments.name, arguments.settings
+        self.positions, self.draw = positions, draw
+        self.result = call.results.get(arguments.digest()) or arguments.evaluate(self.fn)
+        xs, ys = [arguments.arrays[i] for i in positions], list(map(widened, self.result.outputs))
+        self.inputs, self.outputs = (Flattening(own, len(arguments.batch)) for own in (xs, ys))
+        self.x, self.y = self.inputs.flatten(xs), self.outputs.flatten(ys)
         # These three are shaped as `x`. The parts of a complex number share its modulus as size.
-        self.size = self.inputs.per_column([np.abs(x) for x in inputs])
-        self.low = self.inputs.per_column([arguments.bounds[i][0] for i in positions])
-        self.high = self.inputs.per_column([arguments.bounds[i][1] for i in positions])
-        self.eps = roundoff([self.x, *result.outputs])
+        self.size = self.inputs.per_column([np.abs(x).astype(float) for x in xs])
+        self.size[self.size < 1e-300] = 0
+        bounds = zip(*map(arguments.bounds.__getitem__, positions), strict=True)
+        self.low, self.high = map(self.inputs.per_column, bounds)
+        self.eps = roundoff([self.x, *self.result.outputs])
         # What a wrapper remembers holds only for calls of the same form, whatever their batch.
         self.form = tuple(positions), tuple(c.stop for c in self.inputs.columns), self.outputs.size
-        self.progress = Progress(f"probing {self.name}", self.settings.progress)
-        self.failures = Failures()
-        self._require_finite()
+        self.calls, self.failed, self.repeated = 0, 0, False
+        self.moved = np.zeros(self.y.shape, bool)  # The outputs that some probe has changed.
+        self.failure: Any = [np.inf]  # The nearest: its distance, exception, sample and move.
+        for at in np.argwhere(~np.isfinite(self.x)):
+            raise ValueError(f"{self.element(*at)} is not finite. Mend the code that computed it.")
+        if not np.isfinite(self.y).all():
+            raise ValueError(f"{self.name} is not finite at the input itself, so it has no slope.")
+        shown = {"delay": PATIENCE, "leave": False, "disable": not self.settings.progress}
+        self.bar = tqdm(desc=f"probing {self.name}", unit="call", total=0, **shown)
 
-    @contextmanager
-    def probing(self) -> Iterator[None]:
-        """The context for all probes. They may meet NaN and 0 / 0, which the numerics mask."""
-        with closing(self.progress), np.errstate(all="ignore"):
-            try:
-                yield
-            except ProbeFailed as failure:
-                raise self._explained(failure) from None
+    def evaluate(self, moves: np.ndarray) -> np.ndarray:
+        """The change of `y` at `x + moves (..., samples, n)`. A sample with NaN is not probed."""
+        shape, moves = (*moves.shape[:-1], -1), moves.reshape(-1, *self.x.shape)
+        active = ~np.isnan(moves[..., 0])
+        points = np.where(active[..., None], np.clip(self.x + moves, self.low, self.high), self.x)
+        calls = active if self.arguments.one_by_one else active.any(-1, keepdims=True)
+        self.require_calls(int(calls.sum()), "Its search is a long one.")
+        moved = dict(zip(self.positions, self.inputs.unflatten(points), strict=True))
+        outputs, errors = self.arguments.probe(self.fn, moved, calls, self.result, self.bar.update)
+        changes = self.outputs.flatten(outputs) - self.y
+        failed = active & ~np.isfinite(changes).all(-1)
+        self.calls += int(calls.sum())
+        if failed.any():
+            self.failed += int(failed.reshape(*calls.shape, -1).any(-1).sum())
+            distance = np.where(failed, np.abs(moves / np.fmax(self.size, 1e-300)).max(-1), np.inf)
+            point, sample = at = np.unravel_index(distance.argmin(), failed.shape)
+            if distance[at] <= self.failure[0]:
+                error = errors.get((point, sample % calls.shape[1]))
+                self.failure = distance[at], error, sample, moves[at]
+        changes[~active | failed] = np.nan
+        self.moved |= (np.abs(changes) > 0).any(0)
+        return changes.reshape(shape)
 
-    def line(self, columns: Sequence[int] | np.ndarray, reserve: int = 0) -> Line:
-        """These columns of `x`, for probing one at a time, with `reserve` probes kept for later."""
-        samples = len(self.x)
-        column, sample = np.repeat(columns, samples), np.tile(np.arange(samples), len(columns))
-        x, size, low, high = (t[sample, column] for t in (self.x, self.size, self.low, self.high))
-        evaluate = partial(self._evaluate_along, np.asarray(columns))
-        affords = partial(self._affords, reserve)
-        return Line(column, sample, x, size, low, high, self.y[sample], self.eps, evaluate, affords)
+    def evaluate_pairs(self, moves: np.ndarray, retries: int) -> tuple[np.ndarray, np.ndarray]:
+        """The same for `moves (2, pairs, samples, n)`, and first the share of each that is used."""
+        changes, active = self.evaluate(moves), ~np.isnan(moves[0, ..., 0])
+        share = np.ones(active.shape)
+        for retry in range(retries):
+            if (failed := active & np.isnan(changes[..., 0]).any(0)).any():
+                share[failed] *= 0.99 if retry < STRAY else 0.25
+                again = self.evaluate(moves * np.where(failed, share, np.nan)[..., None])
+                changes[:, failed] = again[:, failed]
+        # Probes that all agree far better with each other than with `y` cast doubt on `y`.
+        beside = np.abs(changes[0] + changes[1]) > 10 * np.abs(changes[0] - changes[1])
+        self.require_unchanged((beside | ~active[..., None]).all(0).any(-1) & active.any(0))
+        return share, changes
 
-    def lines(
-        self, columns: np.ndarray, probes: int = 2, each: int = 2, reserve: int = 0
-    ) -> Iterator[Line]:
-        """The same in blocks, for `probes` at a time. `each` are kept for every later column."""
-        size = self.block_size(self.y.size, probes)
-        for start in range(0, len(columns), size):
-            later = max(len(columns) - start - size, 0)
-            yield self.line(columns[start : start + size], reserve + each * later)
+    def repeat(self, times: int, samples: np.ndarray) -> np.ndarray:
+        """What `fn` gives at `x` itself, less `y`, for the `samples` that are True."""
+        moves = np.where(samples[:, None], np.zeros((times, *self.x.shape)), np.nan)
+        return self.evaluate(moves)[:, samples]
 
-    def region(self) -> Region:
-        """All of `x`, for probing along any direction."""
+    def require_unchanged(self, suspects: np.ndarray) -> None:
+        """Raise if `fn` no longer gives forward's value. This looks once, at a cost of one call."""
+        if self.repeated or not suspects.any():
+            return
+        self.repeated, wrapper = True, self.wrapper
+        suspects = suspects & (suspects.cumsum() == 1 if self.arguments.one_by_one else True)
+        shift = np.abs(self.repeat(1, suspects)).max()
+        if shift > max(SAME * np.abs(self.y[suspects]).max(), 10 * wrapper._scatter):
+            scatter = np.ptp(self.repeat(REPEATS, suspects), axis=0).max()
+            if shift > 10 * scatter:
+                raise RuntimeError(
+                    f"{self.name} no longer gives the value that it gave in forward. Something "
+                    "that it reads has changed, such as a scene, a global or a random generator. "
+                    "Pass that as an argument, or call backward before you change it."
+                )
+            wrapper._scatter = max(wrapper._scatter, scatter)
 
-        def evaluate(points: np.ndarray, active: np.ndarray) -> Probes:
-            return Probes(points, *self._evaluate(lambda i: points[i].astype(self.x.dtype), active))
+    def refuse(self) -> NoReturn:
+        """Raise for the nearest probe that failed, with its place."""
+        if not self.failed:
+            raise ValueError(f"The bounds leave no room to probe {self.name} in. Widen them.")
+        _, error, sample, move = self.failure
+        place = "a probe that moved every element a little. If some cannot go there, pass bounds=."
+        if np.count_nonzero(move) == 1:
+            x, element = self.x[sample, j := np.abs(move).argmax()], self.element(sample, j)
+            place = f"{element} = {x + move[j]:.9g}, a probe beside {x:.9g}. If {element} cannot "
+            negative = x + move[j] < 0 <= x
+            place += "be negative, pass bounds=(0, inf)." if negative else "go there, pass bounds=."
+        if error is None:
+            raise ValueError(f"{self.name} returned infinity or NaN at {place}")
+        several = "a probe of several samples, one with " * (len(self.x) > self.arguments.cost)
+        error.add_note(f"This happened at {several}{place}")
+        raise error
 
-        x, low, high = (table.astype(float) for table in (self.x, self.low, self.high))
-        at_once = self.block_size(self.x.size + self.y.size)
-        return Region(x, low, high, self.outputs.size, at_once, evaluate, partial(self._affords, 0))
+    def require_calls(self, calls: int, advice: str) -> None:
+        """Refuse work that would take this derivative past `max_calls`, before it starts."""
+        self.bar.total = total = max(self.bar.total, self.calls + calls)
+        if total > self.settings.max_calls:
+            raise ValueError(
+                f"This derivative of {self.name} may take {total:,} calls, and max_calls is "
+                f"{self.settings.max_calls:,}. {advice} Or raise max_calls."
+            )
 
-    def block_size(self, numbers: int, probes: int = 2) -> int:
-        """How many elements or directions to work on at once, if each holds this many numbers."""
-        calls = probes * self.cost
-        busy = (
-            1 if self.settings.executor is None else IN_FLIGHTS * self.settings.in_flight // calls
-        )
-        return max(BLOCK // max(numbers, 1), busy, 1)
+    def given(self) -> np.ndarray:
+        """The user's step or width, as a table like `x`, with NaN where there is none."""
+        name = self.wrapper._length
+        lengths = self.arguments.lengths(self.wrapper._own.get(name), name)
+        table = self.inputs.per_column([lengths[i] for i in self.positions])
+        step = np.fmin(table, (self.high - self.low) / 16).astype(self.x.dtype)
+        for at in map(tuple, np.argwhere(np.abs(self.x) + step == np.abs(self.x))):
+            raise ValueError(
+                f"{self.element(*at)} = {self.x[at]:.6g} cannot be moved: its {name} is lost in "
+                f"rounding, or its bounds leave no room. Pass a larger {name} or wider bounds."
+            )
+        return table
 
-    def evaluate_at(self, x: np.ndarray) -> np.ndarray | Exception:
-        """`y` at one other `x`, or what went wrong. For a function that takes all samples."""
-        values, errors = self._evaluate(lambda _: x[None], np.ones((1, len(x)), bool))
-        return errors.get((0, 0), values[0])
+    def rooms(self, any_sign: bool = False) -> np.ndarray:
+        """How far each entry of `x` may move down, and up."""
+        rooms = np.array([self.x - self.low, self.high - self.x], float)
+        towards_zero = np.array([self.x > 0, self.x < 0]) & (rooms[::-1] > SMALL)
+        keeps_sign = towards_zero & (self.size > 0) & (self.size < SMALL) & (not any_sign)
+        return np.where(keeps_sign, np.minimum(rooms, self.size / 2), rooms)
 
-    def table_of(self, setting: Any, name: str) -> np.ndarray:
-        """A given step or width, as a table like `x`. NaN where there is none."""
-        lengths = self.arguments.lengths(setting, name)
-        return self.inputs.per_column([lengths[i] for i in self.positions])
+    def turned_inward(self, move: np.ndarray) -> np.ndarray:
+        """`move`, with each entry that lacks room for it on a side turned to the roomier side."""
+        down, up = self.rooms()
+        return np.where(np.minimum(down, up) < np.abs(move), np.copysign(move, up - down), move)
+
+    def blocks(self, items: Any, probes: int = 2) -> list[np.ndarray]:
+        """`items`, each of which takes this many probes, in parts to work on at once."""
+        # Workers idle at the end of each block, so it holds several times the calls in flight.
+        busy = 4 * self.settings.in_flight // (probes * self.arguments.cost)
+        size = max(BLOCK // (self.x.size + self.y.size), busy if self.settings.executor else 1, 1)
+        return [np.asarray(items[start : start + size]) for start in range(0, len(items), size)]
+
+    def rng(self, stream: int = 0) -> np.random.Generator:
+        """The same numbers for the same draw, so that a second backward can repeat them."""
+        return np.random.default_rng([self.wrapper._entropy, self.draw, stream])
 
     def element(self, sample: int, column: int) -> str:
         """What a message calls `x[sample, column]`."""
         return self.inputs.element(list(map(self.arguments.label, self.positions)), column, sample)
 
-    def require_room(self, step: np.ndarray, columns: np.ndarray | slice = slice(None)) -> None:
-        """Refuse a step that cannot move `x`. NaN stands for any that the bounds allow."""
-        x, stuck, room = self.x, np.zeros(self.x.shape, bool), (self.high - self.low) / 4
-        step = np.fmin(step, room).astype(x.dtype)
-        stuck[:, columns] = ((x + step == x) | (x - step == x))[:, columns]
-        if stuck.any():
-            at = tuple(np.argwhere(stuck)[0])
-            cause = f"the step is lost in {x.dtype} rounding. Pass a larger step or width."
-            if x[at] + room[at] == x[at]:
-                cause = "its bounds leave no room. Widen them, or pass it as a constant."
-            raise ValueError(f"{self.element(*at)} = {x[at]:.6g} cannot be moved: {cause}")
-
-    def require_budget(self, calls: int, advice: str) -> None:
-        """Refuse, before it starts, work that would take more than `max_calls`."""
-        if calls > self.settings.max_calls:
-            raise ValueError(
-                f"This derivative of {self.name} may take {calls:,} calls, and max_calls is "
-                f"{self.settings.max_calls:,}. {advice} Or raise max_calls."
-            )
-        self.progress.expected = calls
-
-    def warn(self, message: str, topic: Hashable = None) -> None:
-        """Warn once for each function and `topic`. Every lambda has the same name in a message."""
-        fn = self.arguments.fn
-        fn = fn.fn if isinstance(fn, Unflattened) else fn
-        warn(message, (getattr(fn, "__code__", None) or (self.name, id(fn)), topic or message))
-
-    def calls_left(self) -> int:
-        """How many more calls `max_calls` allows this derivative."""
-        return self.settings.max_calls - self.progress.calls
-
-    def _affords(self, reserve: int, probes: int, rows: np.ndarray) -> bool:
-        calls = rows if self.arguments.one_by_one else rows.reshape(-1, len(self.x)).any(-1)
-        return bool(probes * np.count_nonzero(calls) + reserve * self.cost <= self.calls_left())
-
-    def _evaluate_along(
-        self, columns: np.ndarray, points: np.ndarray, active: np.ndarray
-    ) -> Probes:
-        """Each of `points (probes, rows)` moves one column at a time, in all samples at once."""
-        samples = len(self.x)
-        moved = points.reshape(-1, samples)
-
-        def tables(which: np.ndarray) -> np.ndarray:
-            x = np.repeat(self.x[None], len(which), 0)
-            x[np.arange(len(which)), :, columns[which % len(columns)]] = moved[which]
-            return x
-
-        values, errors = self._evaluate(tables, active.reshape(moved.shape))
-        errors = {divmod(i * samples + s, points.shape[1]): e for (i, s), e in errors.items()}
-        return Probes(points, values.reshape(*points.shape, -1), errors)
-
-    def _evaluate(
-        self, tables: Callable[[np.ndarray], np.ndarray], active: np.ndarray
-    ) -> tuple[np.ndarray, dict[tuple[int, int], Exception]]:
-        """`y` at each point, for the samples that are `active (points, samples)`, and any errors.
-
-        `tables(indices)` builds those points, so that they need not all be held at once.
-        """
-        one_by_one, settings = self.arguments.one_by_one, self.settings
-        wanted = np.asarray(active if one_by_one else active.any(-1, keepdims=True))  # The calls.
-        calls, outcomes = self._calls(tables, wanted), []
-        run = run_all(self.fn, self.name, calls, settings.executor, settings.in_flight)
-        with closing(run):
-            for outcome in run:
-                self.progress.tick()
-                outcomes.append(outcome)
-        stacks, raised = self._stacked(outcomes)
-        errors: dict[tuple[int, int], Exception] = {}
-        places = np.argwhere(wanted)
-        for call, error in raised.items():
-            point, sample = places[call].tolist()
-            samples = [sample] if one_by_one else np.flatnonzero(active[point]).tolist()
-            errors |= {(point, s): error for s in samples}
-        found = []
-        for stack, y in zip(stacks, self.results, strict=True):
-            found.append(np.zeros((len(active), *y.shape), y.dtype))
-            found[-1].reshape(wanted.shape + stack.shape[1:])[wanted] = stack
-        values = self.outputs.flatten(found)
-        np.copyto(values, self.y, where=~active[..., None])
-        for place in errors:
-            values[place] = np.nan
-        failed = ~np.isfinite(values).all(-1)
-        self.failures.note(failed if one_by_one else failed.any(-1), errors.values())
-        return values, errors
-
-    def _calls(
-        self, tables: Callable[[np.ndarray], np.ndarray], wanted: np.ndarray
-    ) -> Iterator[Sequence[Any]]:
-        """The arguments of `fn` for each call that is `wanted`."""
-        points, size = np.flatnonzero(wanted.any(-1)), max(1, BLOCK // max(self.x.size, 1))
-        for start in range(0, len(points), size):
-            chunk = points[start : start + size]
-            moved = dict(zip(self.positions, self.inputs.unflatten(tables(chunk)), strict=True))
-            yield from self.arguments.calls(moved, wanted[chunk])
-
-    def _stacked(self, outcomes: list[Outcome]) -> tuple[list[np.ndarray], dict[int, Exception]]:
-        """Each output of all the calls as one array, and the error of each call that is no use."""
-        batch = len(self.arguments.batch) * self.arguments.one_by_one
-        blank = [np.zeros(y.shape[batch:], y.dtype) for y in self.results]
-        raised: dict[int, Exception] = {}
-        calls = [blank] * (1 + len(outcomes))  # The first sets the shapes and the dtypes.
-        for i, outcome in enumerate(outcomes):
-            if isinstance(outcome, Exception):
-                raised[i] = outcome
-            elif outcome.form.paths != self.paths:
-                raised[i] = ValueError(
-                    f"{self.name} returned other keys at a probe than at the input, or another "
-                    "number of outputs. Return the same ones everywhere."
-                )
-            else:
-                calls[i + 1] = outcome.outputs
-        with suppress(ValueError):  # Stacking tests all the shapes at once, which is much quicker.
-            stacks = [np.array(output) for output in zip(*calls, strict=True)]
-            if self._unlike([stack[0] for stack in stacks], blank) is None:
-                return [stack[1:] for stack in stacks], raised
-        for i, outputs in enumerate(calls[1:]):
-            if (error := self._unlike(outputs, blank)) is not None:
-                raised[i], calls[i + 1] = error, blank
-        return [np.array(output)[1:] for output in zip(*calls, strict=True)], raised
-
-    def _unlike(self, outputs: list[np.ndarray], blank: list[np.ndarray]) -> Exception | None:
-        """Why one call's `outputs` cannot be subtracted from those at `x`, if they cannot."""
-        got, expected = [y.shape for y in outputs], [y.shape for y in blank]
-        if got != expected:
-            return ValueError(
-                f"{self.name} returned shapes {got} at a probe and {expected} at the input, so "
-                "they cannot be subtracted. Return the same shapes everywhere."
-            )
-        if any(
-            y.dtype.kind == "c" != at_x.dtype.kind for y, at_x in zip(outputs, blank, strict=True)
-        ):
-            return ValueError(
-                f"{self.name} returned complex numbers at a probe and real ones at the input. "
-                "Return complex numbers everywhere, or keep the probes in the real domain."
-            )
-        return None
-
-    def _require_finite(self) -> None:
-        if not np.isfinite(self.x).all():
-            raise ValueError(
-                f"{self.element(*np.argwhere(~np.isfinite(self.x))[0])} is not finite, so no "
-                "difference can be taken there. Look for the cause in the code that computed it."
-            )
-        if not np.isfinite(self.y).all():
-            raise ValueError(
-                f"{self.name} is not finite at the input itself, so it has no derivative there. "
-                "Keep the input within its domain."
-            )
-
-    def _explained(self, failure: ProbeFailed) -> Exception:
-        """The error for a probe that failed: `fn`'s own if it raised, with the place."""
-        if failure.column is None:
-            place = "a probe that moved every element a little. If some cannot go there, pass "
-            place += "bounds=(low, high)."
-        else:
-            element = self.element(failure.sample, failure.column)
-            x = self.x[failure.sample, failure.column]
-            advice = f"If {element} cannot go there, pass bounds=(low, high)."
-            if failure.point < 0 <= x:
-                advice = f"If {element} cannot be negative, pass bounds=(0, inf)."
-            place = f"{element} = {failure.point:.9g}, a probe beside {x:.9g}. {advice}"
-        if failure.error is None:
-            what = "NaN" if np.isnan(failure.value) else "infinity"
-            return ValueError(f"{self.name} returned {what} at {place}")
-        together = len(self.x) > 1 and not self.arguments.one_by_one
-        others = "a probe of several samples at once, the first being " if together else ""
-        failure.error.add_note(f"This happened at {others}{place}")
-        return failure.error
+    def warn(self, kind: str, message: str) -> None:
+        """Warn of a doubt, and of any probes that failed, since they may be its cause."""
+        if self.failed:
+            cause = repr(self.failure[1]) if self.failure[1] else "infinity or NaN"
+            message += f" {self.failed} of {self.calls} probes failed, the nearest with {cause}."
+        self.wrapper._warn(kind, message)

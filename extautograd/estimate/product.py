@@ -3,75 +3,41 @@
 The Jacobian itself is never held: it has `n * m` entries for each sample.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
-
 import numpy as np
 
 
-@dataclass
 class Product:
     """`total = vector J` in reverse mode, and `total = J vector` in forward mode.
 
-    Under `jacrev` and `jacfwd`, both have leading axes that stack many vectors.
+    `vector` is `(vectors, samples, m)` in reverse mode and `(vectors, samples, n)` in forward mode,
+    and `total` the other way round. There are several vectors under `jacrev` and `jacfwd`. A *loss*
+    is the sum of the outputs with one `grad_y`, or in forward mode a single output.
     """
 
-    vector: np.ndarray  # (..., samples, m) in reverse mode, and (..., samples, n) in forward.
-    total: np.ndarray  # The other way round.
-    reverse: bool
+    def __init__(self, vector: np.ndarray, size: int, reverse: bool) -> None:
+        self.vector, self.reverse, self.total = vector, reverse, np.zeros((*vector.shape[:2], size))
+        # The columns of the Jacobian that count.
+        self.columns = np.arange(size) if reverse else np.flatnonzero(vector.any((0, 1)))
+        # `grad_y`, at most 1, and without the infinities that loss scaling makes on purpose.
+        finite = np.where(np.isfinite(vector), vector, 0)
+        self._grad_y = finite / np.fmax(np.abs(finite).max((1, 2), keepdims=True), 1e-300)
+        # How much each output counts, `(samples, m)`, and whether that is in a single loss.
+        self.weights = np.abs(self._grad_y).max(0) if reverse else np.ones(self.total.shape[1:])
+        self.one_loss = reverse and len(vector) == 1
 
-    def columns(self) -> np.ndarray:
-        """The columns of the Jacobian that count."""
-        if self.reverse:
-            return np.arange(self.total.shape[-1])
-        return np.flatnonzero(self.vector.any(axis=tuple(range(self.vector.ndim - 1))))
+    def add(self, slopes: np.ndarray, directions: np.ndarray) -> None:
+        """The outer products of `slopes (k, samples, m)` and `directions (k, samples, n)`."""
+        first, second = (slopes, directions) if self.reverse else (directions, slopes)
+        along = self.vector.swapaxes(0, 1) @ first.transpose(1, 2, 0)
+        self.total += (along @ second.swapaxes(0, 1)).swapaxes(0, 1)
 
-    def add_columns(self, columns: np.ndarray, slopes: np.ndarray) -> None:
-        """These columns of the Jacobian, as `slopes (columns, samples, m)`."""
-        if self.reverse:
-            self.total[..., columns] += np.einsum("...sm,csm->...sc", self.vector, slopes)
-        else:
-            self.total += np.einsum("...sc,csm->...sm", self.vector[..., columns], slopes)
+    def sizes(self, table: np.ndarray) -> np.ndarray:
+        """The size of `table (k, samples, m)` in each loss: `(losses, samples, k)`."""
+        return np.abs(np.einsum("vsm,ksm->vsk", self._grad_y, table) if self.reverse else table.T)
 
-    def add_outer(self, column: np.ndarray, row: np.ndarray) -> None:
-        """The term that is `column (samples, m)` times `row (samples, n)`."""
-        first, second = (column, row) if self.reverse else (row, column)
-        self.total += np.einsum("...si,si->...s", self.vector, first)[..., None] * second
-
-    def emptied(self) -> "Product":
-        """The same product with no terms yet."""
-        return Product(self.vector, np.zeros_like(self.total), self.reverse)
-
-    def rows(self, table: np.ndarray) -> np.ndarray:
-        """A `table (columns, samples, m)` by row of the result: `(..., samples, columns)`.
-
-        A row is the sum of the outputs with one `grad_y`, or in forward mode a single output.
-        """
-        return np.einsum("...sm,csm->...sc", self._grad_y, table) if self.reverse else table.T
-
-    def row_norms(self, table: np.ndarray) -> np.ndarray:
+    def norms(self, table: np.ndarray) -> np.ndarray:
         """The same for independent errors, which add as a root sum of squares."""
         if not self.reverse:
             return table.T
-        unit = np.fmax(
-            table.max(-1, keepdims=True), np.finfo(float).tiny
-        )  # Squares could overflow.
-        return (
-            np.sqrt(np.einsum("...sm,csm->...sc", self._grad_y**2, (table / unit) ** 2)) * unit.T[0]
-        )
-
-    def used_outputs(self) -> np.ndarray:
-        """Which outputs count, `(samples, m)`."""
-        if self.reverse:
-            return np.asarray(self.vector.any(axis=tuple(range(self.vector.ndim - 2))))
-        return np.ones(self.total.shape[-2:], bool)
-
-    def weights(self) -> np.ndarray | None:
-        """How much each output counts, `(samples, m)`, if the result has only one row."""
-        return np.abs(self._grad_y) if self.reverse and self.vector.ndim == 2 else None
-
-    @cached_property
-    def _grad_y(self) -> np.ndarray:
-        """Scaled to at most 1, and without the infinities that loss scaling makes on purpose."""
-        finite = np.where(np.isfinite(self.vector), self.vector, 0)
-        return finite / np.fmax(np.abs(finite).max((-2, -1), keepdims=True), np.finfo(float).tiny)
+        unit = np.fmax(table.max(-1, keepdims=True), 1e-300)  # Squares could overflow.
+        return np.sqrt(np.einsum("vsm,ksm->vsk", self._grad_y**2, (table / unit) ** 2)) * unit.T

@@ -1,259 +1,181 @@
-"""Finding slopes with no step given: fits from near x outward, for as long as a wider one helps.
+"""Which probes the ladder gets, and what to make of a function that jumps.
 
-Each round fits a quartic at one width for every row that wants another (`fits.py`). The fits so far
-then say which to believe and which width to try next (`fit_selection.py`). When an element wants no
-more, one wide pair of probes tests its result (`wide_check.py`), and may send the search on.
-
-Rounding needs care of its own. It turns a slope into a staircase, and a narrow window on one stair
-looks exactly like a function that is flat.
+1. Probe a ladder from a third of `|x|` down to a ten-millionth, and fit it (`ladder.py`).
+2. Add rungs below if the narrowest windows may span a feature, and above if no curvature was seen.
+3. Rounding leaves smooth pieces with jumps between them, which is noise that a narrow window cannot
+   see. So do cancellation and adaptive solvers. Measure that noise, and choose again.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from extautograd.estimate import steps, wide_check
-from extautograd.estimate.fit_selection import ABOVE_ROUNDING, LEAP, FitSelection, with_fit
-from extautograd.estimate.fits import PROBES, fit
-from extautograd.estimate.probes import OVERFLOW, SMALL, Line, ProbeFailed, Probes
+from extautograd.estimate.ladder import APART, BAR, CLEAR, RATIO, RESOLVED, Choice, Fits, fit
+from extautograd.estimate.line import Line
 
-# The first width, as a share of |x|: wide enough to feel float32's rounding.
-START = 2.0**-20
-# The widest, as a share of |x| or of 1, whichever is larger, or of the bounds if they are narrower.
-REACH = 0.25
-# The narrowest, in spacings of the floats at x. With fewer, the nine points would run together.
-GRAINS = 16
-# What stands for that spacing at 0: fine enough for an input whose natural size is 1e-19.
-FINEST_AT_ZERO = 1e-25
-# The most fits for one element. Smooth functions take two or three.
-MOST_FITS = 12
-# One or two steps are a jump beside a flat. This many are the rounding of a slope.
-STAIRCASE = 3
-# A staircase of few steps is a gentle slope, and is not lost until its error is this share of it.
-FAINT = 0.5
-# A probe that is moved by this share of its offset almost surely stays on the same stair.
-NUDGE = 2.0**-14
-# The wide pair lies this share of the element's scale away, or further to wake an idle output.
-WIDE, WIDE_IF_IDLE = 1 / 64, 1 / 8
-# Near zero, a formula that cancels has smooth pieces almost as long as x itself.
-WIDE_IF_SMALL = 1 / 3
-# A fit is informative out to this many widths, or this many lengths of its curvature.
-BEYOND = 8
-# A small x is probed across zero only if its own side leaves the slope with this relative error.
-CROSS_ZERO_ERROR = 0.01
+RUNGS, MORE_RUNGS = 16, 6  # In the first round of probes, and in each later one.
+TOP = 1 / 3  # The top rung as a share of |x|. Near 0, a formula that cancels has pieces that long.
+TINY = 1e-24  # The least distance from an x of 0, and the least size of an input in any units.
+ORDINARY = 0.01  # Through a wider window than this, a feature of ordinary size looks like noise.
+PRECISE = 1e-10  # A relative error that is not worth another probe to improve.
+STEADY = 0.03  # A relative error that is good enough to train with.
+PIECES = 5  # A jump is sought by cutting an interval in this many pieces, again and again.
 
 
 class Slopes(NamedTuple):
-    """What the search found for each row and output, `(rows, m)`."""
+    """What a search found, `(rows, outputs)`."""
 
     slope: np.ndarray
-    error: np.ndarray  # Its error bar.
-    quadratic: np.ndarray  # Half the size of the second derivative.
-    rate: np.ndarray  # How fast the output changes nearby, even where its slope is 0.
-    noise: np.ndarray  # 0 if the output never moved.
-    noisier_than_dtype: np.ndarray  # The noise is more than the rounding of the output's dtype.
-    moved: np.ndarray  # Some probe changed the output,
-    above_noise: np.ndarray  # and by more than its noise.
-    stairs: np.ndarray  # It is flat between steps.
-    has_kink: np.ndarray  # It has a kink or a jump at x.
-    near_slope: np.ndarray  # Where `slope` is the wide pair's, the other one. Else NaN.
-    width: np.ndarray  # That of the best fit.
-    # The rest are `(rows,)`.
-    wide: np.ndarray  # How far off the wide pair was.
-    step: np.ndarray  # The best step for one central difference,
-    kept_step: np.ndarray  # and the one to remember, which is narrower if accuracy allows.
-    length: np.ndarray  # Its scale: its curvature's length, or if less, its size or its window's.
-    blocked: np.ndarray  # Probes that failed, and not curvature, kept the window from growing.
+    rate: np.ndarray  # How fast the output changes nearby. 0 if no probe moved it.
+    quantum: np.ndarray  # The step by which the output moves if it is rounded, and else 0.
+    kink: np.ndarray  # Whether there is a kink or a jump at x.
+    other: np.ndarray  # If the slopes of one piece and of the trend may both be right, the unused.
+    widths: np.ndarray  # (windows, rows). The width of each window.
+    error: np.ndarray  # The slope's error bar.
+    noise: np.ndarray
+    pair_errors: np.ndarray  # (windows, rows, outputs). That of a central difference at each width.
+
+    def steady_windows(self, weights: Any, noise: float, bias: float) -> np.ndarray:
+        """The narrowest window in which a central difference errs by less than `noise`, and the
+        widest in which it errs by less than `bias`. Failing that, the widest of the best.
+
+        That is relative to a sum of the outputs with `weights`. With None, each counts alike.
+        """
+        weights = np.where(self.rate > 0, 1 / self.rate, 0) if weights is None else weights
+        # An element that moves no output with a weight is judged by those that it does move.
+        weights = np.where((weights * self.rate).any(-1, keepdims=True), weights, 1)
+        errors = np.nansum(weights * self.pair_errors, -1) / (weights * self.rate).sum(-1)
+        errors = np.where(np.isnan(self.widths), np.inf, np.fmax(errors, 0))
+        last = len(errors) - 1 - (errors <= np.maximum(1.5 * errors.min(0), bias))[::-1].argmax(0)
+        return np.array([np.where(errors.min(0) <= noise, (errors <= noise).argmax(0), last), last])
 
 
-def probes_for(fits: int) -> int:
-    """What a search of this many fits may take: each can add a pair, and there is the wide one."""
-    return fits * (PROBES + 2) + 2
+def search(line: Line, reach: float = TOP, slides: bool = False) -> Slopes:
+    """The slopes along `line`. Probes go at most about `reach` times `max(|x|, 1)` from x.
 
-
-def search(
-    line: Line, asked: np.ndarray, weights: np.ndarray | None = None, most_fits: int = MOST_FITS
-) -> Slopes:
-    """The slopes of the rows that are `asked` for.
-
-    The step is chosen for a sum of the outputs with `weights (rows, m)`. With none, each output
-    counts by its own size.
+    A pair that `slides` away from a bound measures the slope at its middle, which is an error too.
     """
-    state, active = _Search(line, asked), asked
-    width = state.first_width
-    for count in range(1, most_fits + 1):
-        state.fit(width, active)
-        selection = state.select()
-        next_width = state.next_width(selection, width)
-        last = count == most_fits or not line.affords(probes_for(1), np.isfinite(next_width))
-        if state.check_wide_pair(selection, np.isinf(next_width) | last):
-            next_width = state.next_width(selection, width)
-        active = np.isfinite(next_width)
-        if last or not active.any() or not line.affords(probes_for(1), active):
-            break
-        width = np.where(active, next_width, width)
-    state.require_a_fit()
-    return state.result(state.cross_zero(selection), weights)
+    offsets, changes, fits = _climb(line, reach)
+    quantum = _quantum(line, offsets, changes, fits)
+    floor = quantum / 12**0.5  # The standard deviation of the errors that such rounding leaves.
+    near = trend = best = Choice(fits, floor)
+    if (hidden := _hidden_noise(line, near)).any():
+        trend = Choice(fits, np.maximum(floor, hidden))
+        # The trend is used if there is one. An angle that wraps has none.
+        best = Choice(fits, np.maximum(floor, hidden * (trend.error < np.abs(trend.slope))))
+    other = np.where(best.slope == near.slope, trend.slope, near.slope)
+    other[(hidden == 0) | (trend.error <= STEADY * np.abs(trend.slope))] = np.nan
+    sides, moved = best.kink_slope(), best.rate > 0
+    kink, error = ~np.isnan(sides), np.fmax(best.error, np.abs(other - best.slope))
+    slid = slides & best.resolved & (fits.width > np.minimum(line.below, line.above)[:, None])
+    pair_errors = (
+        best.pair_errors + slid * BAR * np.maximum(fits.bend - BAR * best.noises, 0) / fits.width
+    )
+    noises = (np.where(moved, field, 0) for field in (error, best.noise, pair_errors))
+    slope, widths = np.where(kink, sides, best.slope), fits.width[..., 0]
+    return Slopes(slope, best.rate, quantum, kink, other, widths, *noises)
 
 
-class _Search:
-    """The state of a search: limits on the width, the fits, and what the outputs have done."""
+def _climb(line: Line, reach: float) -> tuple[np.ndarray, np.ndarray, Fits]:
+    """The offsets of all the probes, the changes that they made, and the fits to those."""
+    size = np.where(line.size > 0, line.size, 1)
+    least = np.where(line.size > 0, 2 * np.finfo(line.x.dtype).eps * size, TINY)
+    most = np.minimum(reach * np.maximum(size, 1) * RATIO**0.5, line.room)
+    rungs = np.minimum(TOP * size, line.room) / RATIO ** np.arange(RUNGS)[:, None]
+    foot, top, more, rounds = rungs[-1], rungs[0], RATIO ** np.c_[1 : MORE_RUNGS + 1], []
+    while not np.isnan(rungs).all():
+        rungs = np.where((least <= rungs) & (rungs <= most), rungs, np.nan)
+        rounds.append(line.probe(line.around(rungs)))
+        offsets, changes = map(np.concatenate, zip(*rounds, strict=True))
+        fits, failed = fit(offsets, changes, line.y, line.problem.eps), np.isnan(changes[..., 0])
+        near = Choice(fits, 0)
+        # A failure at the foot may be the edge of the domain, and one at the top ends the climb.
+        inward = _needs_finer(line, near) | (failed & (np.abs(offsets) < RATIO * foot)).any(0)
+        outward = _needs_wider(near) & (top < RATIO * np.fmax.reduce(fits.width[..., 0]))
+        rungs = np.where(outward & (RATIO * top <= most), np.maximum(top, TINY) * more, np.nan)
+        rungs = np.where(inward & (RATIO * least < foot), foot / more, rungs)
+        foot, top = np.fmin(foot, rungs[-1]), np.fmax(top, rungs[-1])
+    sides = np.array([offsets > 0, offsets < 0])
+    if np.isnan(fits.width[0]).any() or np.any(sides.any(1) & ~(sides & ~failed).any(1)):
+        line.problem.refuse()  # Some row has too few probes, or none on a side that was tried.
+    return offsets, changes, fits
 
-    def __init__(self, line: Line, asked: np.ndarray) -> None:
-        self.line, self.asked = line, asked
-        room, limits = (line.high - line.low) / 4, np.finfo(line.x.dtype)
-        # For each row. Zero has no size of its own: it starts as 1 does, and may go far inward.
-        self.is_zero = line.size < limits.tiny / limits.eps
-        self.size = np.where(self.is_zero, 1, line.size).astype(float)
-        finest = np.where(self.is_zero, FINEST_AT_ZERO, limits.eps) * np.minimum(self.size, room)
-        self.least = GRAINS * np.maximum(np.spacing(np.abs(line.x)), finest)
-        self.reach = np.maximum(np.minimum(REACH * np.maximum(self.size, 1), room), self.least)
-        start = max(START, GRAINS * line.eps)
-        self.first_width = np.clip(start * np.minimum(self.size, 4 * room), self.least, self.reach)
-        self.ordinary = np.minimum(start, room)  # The first width of an x of ordinary size.
-        self.begun = ~asked  # Some fit has succeeded.
-        self.spans_stairs = np.zeros((len(asked), 1), bool)  # Some fit has spanned several stairs.
-        self.wide = np.zeros(len(asked))  # How far off the wide pair is. 0 until it is taken.
 
-        # For each row and output.
-        self.flat_at_first = np.zeros(line.y.shape, bool)  # The first fit did not move it,
-        self.ever_moved = self.flat_at_first.copy()  # some fit has,
-        self.stairs = self.flat_at_first.copy()  # and by steps.
-        self.departs = self.flat_at_first.copy()  # The wide pair saw it leave its polynomial.
+def _needs_finer(line: Line, near: Choice) -> np.ndarray:
+    """The rows in which what looks like noise in the narrowest windows may be a finer feature."""
+    fits, at_zero = near.fits, line.size[:, None] == 0
+    misfit, further = fits.misfit[:2, 0].max(0), fits.misfit[:4, 0].max(0)
+    no_slope = ~(near.error < RESOLVED * near.rate).any(-1, keepdims=True)
+    suspect = (further > RATIO**1.5 * misfit) | no_slope | at_zero | (fits.width[0] > ORDINARY)
+    # At 0 the scale is unknown. A trend or a parabola that dwarfs `y` may hide all else.
+    change = fits.rate[0] * fits.width[0]
+    swamped = at_zero & np.where(line.y != 0, change > np.abs(line.y), fits.bend[0] > change / 2)
+    return ((~(misfit <= CLEAR * fits.rounding[0]) & suspect) | swamped).any(-1)
 
-        self.fits: Any = None
-        self.failed: Any = None  # The latest probes, while some row has had no fit.
-        self.pair = Probes(np.array([line.x] * 2), np.array([line.y] * 2), {})
 
-    def fit(self, width: np.ndarray, active: np.ndarray, cross_zero: bool = False) -> None:
-        """Add a fit at `width`, and note which outputs it moved, and whether by steps."""
-        line = self.line
-        latest, changes, probes = fit(line, width, line.side(width, cross_zero), active)
-        self.fits = with_fit(self.fits, latest)
-        sound, moved = np.isfinite(latest.residual).all(-1), latest.change > 0
-        self.flat_at_first |= (sound & ~self.begun)[:, None] & ~moved
-        self.begun = self.begun | sound
-        self.failed = None if self.begun.all() else probes
-        self.require_a_fit(width <= self.least)
+def _needs_wider(near: Choice) -> np.ndarray:
+    """The rows that have not met the function's curvature. Their x may be small by chance."""
+    fits = near.fits
+    bent = fits.bend > np.maximum(CLEAR * near.noises, STEADY * fits.rate * fits.width)
+    curved = (bent & near.resolved).any(0) & ~near.leaps()
+    precise = (near.error <= PRECISE * near.rate) | (near.rate == 0)
+    return ~(curved.any(-1) & (curved | precise).all(-1))
 
-        if np.any(woken := self.flat_at_first & moved & ~self.ever_moved):
-            # A stair stays level when its probe moves a little. The far side of a kink does not.
-            ends, nudged = probes.values[[0, -1]], (probes.points[[0, -1]] - line.x) * (1 - NUDGE)
-            again = line.probe(nudged, np.asarray(woken.any(-1))).values
-            self.stairs |= woken & ((again == ends) & (ends != line.y)).any(0)
-        self.ever_moved |= moved
-        # Stairs on one side of x alone are a slope that begins nearby, as a rounded ReLU's does.
-        risers = ((changes[1:] != changes[:-1]) & self.stairs).any(-1)
-        both_sides = np.any(risers.reshape(2, PROBES // 2, -1), axis=1).all(0)
-        self.spans_stairs |= ((risers.sum(0) >= STAIRCASE) & both_sides)[:, None]
 
-    def require_a_fit(self, given_up: np.ndarray | bool = True) -> None:
-        """Raise if a row that has `given_up` has had no fit."""
-        if np.any(stuck := ~self.begun & given_up):
-            if np.isfinite(self.failed.values[:, stuck]).all():
-                raise ValueError(OVERFLOW)
-            raise ProbeFailed.among(self.failed, stuck, self.line)
+def _quantum(line: Line, offsets: np.ndarray, changes: np.ndarray, fits: Fits) -> np.ndarray:
+    """The least change of each output that some probe left exactly as it was, and else 0.
 
-    def select(self) -> FitSelection:
-        """A fit with no change shows a true flat, unless it lay on one stair of a staircase."""
-        return FitSelection(self.fits, self.flat_at_first & ~(self.stairs & self.spans_stairs))
+    Such an output is on a staircase, or on a flat beside a slope. A few probes very close to the
+    furthest tell which: on a slope, their values differ by next to nothing.
+    """
+    tied = (changes == 0).any(0) & (np.fmax.reduce(fits.rate) > 0)
+    flat = (tied & (fits.rate[0] == 0)).any(-1) & ~np.isnan(changes[..., 0])
+    ends = [extreme.reduce(np.where(flat, offsets, np.nan)) for extreme in (np.fmin, np.fmax)]
+    _, close = line.probe(np.multiply.outer(1 - 0.1 ** np.array([1, 2, 3, 4, 12]), ends))
+    gaps = np.diff(np.sort(np.concatenate([changes, close]), axis=0), axis=0)
+    return np.where(tied, np.where(gaps > 0, gaps, np.inf).min(0), 0)
 
-    def next_width(self, selection: FitSelection, width: np.ndarray) -> np.ndarray:
-        """Each row's next width: the least that any of its outputs wants, or infinity."""
-        ordinary, least, reach = (t[:, None] for t in (self.ordinary, self.least, self.reach))
-        outward, widest = selection.width_outward(), selection.widest
-        unblocked = selection.at(selection.succeeded, selection.last)
-        unsure = (self.stairs & ~self.spans_stairs) | (self.departs & (widest < self.wide[:, None]))
-        outward = np.where(unsure & unblocked, LEAP * widest, outward)
-        # An x with no curvature at its own size is small by chance, like sin(pi). Go on as for 1.
-        by_chance = np.isinf(selection.length) & unblocked & (4 * widest < ordinary)
-        by_chance &= selection.precise | (widest > self.size[:, None] / LEAP)
-        outward = np.where(by_chance, ordinary, outward)
-        can_grow = np.isfinite(outward) & (2 * widest < reach)
-        inward = selection.width_inward(self.line.y, self.is_zero[:, None])
-        inward = np.where(selection.fits.width[0] > 2 * least, inward, np.inf)
-        can_grow &= ~(self.is_zero[:, None] & np.isfinite(inward))  # First find the scale.
-        nearer = np.minimum(selection.width_between(), np.maximum(inward, least))
-        widths = np.where(can_grow, np.minimum(outward, reach), nearer)
-        next_width = np.where(self._idle(selection), np.inf, widths).min(-1)
-        next_width = np.where(self.begun, next_width, np.maximum(width / LEAP, self.least))
-        return np.where(self.asked, next_width, np.inf)
 
-    def check_wide_pair(self, selection: FitSelection, finished: np.ndarray) -> bool:
-        """Probe the wide pair of each element whose samples have all `finished`, if any has."""
-        line, idle = self.line, self._idle(selection)
-        by_column = line.by_column(finished)
-        ready = np.repeat(by_column.all(1), by_column.shape[1]) & self.asked & (self.wide == 0)
-        if not ready.any():
-            return False
-        length = np.where(selection.above_noise, selection.length, np.inf).min(-1)
-        scale = np.minimum(np.maximum(self.size, length), self.reach / REACH)
-        wide = np.minimum(WIDE * scale, LEAP * selection.widest[:, 0])
-        room = np.minimum(line.size, (line.high - line.low) / 4)
-        wide = np.maximum(wide, np.where(line.size < SMALL, WIDE_IF_SMALL * room, 0))
-        wide = np.where(idle.any(-1), WIDE_IF_IDLE * scale, np.minimum(wide, BEYOND * length))
-        self.wide = np.where(ready, wide, self.wide)
-        unseen = idle | (2 * selection.at(selection.fits.width) < wide[:, None])
-        active = ready & self.begun & unseen.any(-1)
-        active &= line.affords(2, active)
-        pair = line.probe_with_retries(steps.offsets(line, wide, line.side(wide)), active)
-        self.pair.points[:, active] = pair.points[:, active]
-        self.pair.values[:, active] = pair.values[:, active]
-        self.departs |= wide_check.departs(line, selection, pair, idle) & active[:, None]
-        return True
+def _hidden_noise(line: Line, near: Choice) -> np.ndarray:
+    """For an output whose wider windows have another slope because it jumps, their noise. Else 0.
 
-    def cross_zero(self, selection: FitSelection) -> FitSelection:
-        """Fit on both sides of a small x after all, where one side gave too rough a slope."""
-        rough = self.ever_moved & (selection.error > CROSS_ZERO_ERROR * selection.outer_rate)
-        width = np.where(rough, selection.at(selection.fits.width), 0).max(-1)
-        active = self.asked & (self.line.side(width) != self.line.side(width, cross_zero=True))
-        if not active.any() or not self.line.affords(PROBES + 2, active):
-            return selection
-        self.fit(np.where(active, width, self.first_width), active, cross_zero=True)
-        return self.select()
+    A kink or a ripple gives another slope too, but leaves the near one right. So does a lone jump,
+    which is why it takes two, unless a wider window plainly contradicts the near one.
+    """
+    widths = near.fits.width
+    gap = np.abs(near.slopes - near.slope) * (widths > near.width) - APART * near.error
+    contradicts = (gap > APART * near.errors) & (near.errors < np.abs(near.slopes))
+    differs = contradicts | (gap > STEADY * np.abs(near.slope))
+    suspect = contradicts.any(0) | (differs.any(0) & near.leaps())
+    # Look four rungs beyond the first window that differs, in the output that differs soonest.
+    window = np.minimum(differs.argmax(0) + 4, np.isfinite(widths).sum(0) - 1)
+    reach = np.where(suspect, near.at(widths, window), np.inf)
+    jumps = _halves_that_jump(line, near, reach.argmin(-1), reach.min(-1))[:, None]
+    return near.at(near.noises, window) * (suspect & (jumps + contradicts.any(0) >= 2))
 
-    def result(self, selection: FitSelection, weights: np.ndarray | None) -> Slopes:
-        line, fits, at = self.line, selection.fits, selection.at
-        width, noise, moved_in_best = at(fits.width), at(selection.noise), at(selection.moved)
-        above_noise = selection.above_noise & (moved_in_best | ~self.stairs)
-        above_noise |= self.stairs & self.spans_stairs & (selection.error < FAINT * selection.rate)
-        # A flat on one stair says nothing of the slope, which may be as large as the steps show.
-        error = np.where(self.stairs & ~moved_in_best, selection.outer_rate, selection.error)
-        scale = np.minimum(line.size, self.reach / REACH)
-        wide_slope, wide = wide_check.slopes_across_jumps(
-            line, selection, self.pair, self.wide, scale
-        )
-        two_slopes = ~np.isnan(wide_slope)
-        error = np.where(two_slopes, np.abs(wide_slope - selection.slope), error)
 
-        size = np.maximum(line.size[:, None], BEYOND * width)
-        if weights is None:
-            weights = 1 / (np.abs(line.y) + selection.rate * size + noise)
-        step, kept_step = np.maximum(steps.best_steps(selection, weights), self.least)
-        length = np.minimum(selection.length, size)
-        moving = moved_in_best | ~moved_in_best.any(-1, keepdims=True)
-        next_failed = ~at(selection.succeeded, np.minimum(selection.best + 1, selection.last))
-        return Slopes(
-            slope=np.where(two_slopes, wide_slope, selection.slope),
-            error=error,
-            quadratic=at(fits.quadratic) / width / width,
-            rate=selection.outer_rate,
-            noise=np.where(self.ever_moved, noise, 0),
-            noisier_than_dtype=moved_in_best & (noise > ABOVE_ROUNDING * at(fits.floor)),
-            moved=self.ever_moved,
-            above_noise=above_noise,
-            stairs=self.stairs,
-            has_kink=selection.has_kink,
-            near_slope=np.where(two_slopes, selection.slope, np.nan),
-            width=width,
-            wide=wide,
-            step=step,
-            kept_step=kept_step,
-            length=np.where(moving, length, np.inf).min(-1),
-            blocked=(next_failed & np.isinf(selection.length) & ~selection.precise).any(-1),
-        )
+def _halves_that_jump(line: Line, near: Choice, output: Any, reach: np.ndarray) -> np.ndarray:
+    """For each row, in how many halves of `x +- reach` this `output` has a jump.
 
-    def _idle(self, selection: FitSelection) -> np.ndarray:
-        """Outputs that stay put while others move. Most do not depend on this element."""
-        resolved = (selection.above_noise & selection.at(selection.moved)).any(-1, keepdims=True)
-        return ~self.ever_moved & resolved & ~self.departs
+    Cut each half in pieces, and zoom in on the most unusual, until it is far narrower than the near
+    window. If `fn` is continuous, its departure from the near slope shrinks with the pieces. At a
+    pole it grows, and at a jump it stays as it is.
+    """
+    at, reach = (np.arange(len(reach)), output), np.where(reach < np.inf, reach, np.nan)
+    finest = np.maximum(near.width[at] / CLEAR, PRECISE * reach)
+    stop = np.array([-np.minimum(reach, line.below), np.minimum(reach, line.above)])
+    start, jumps, sizes = np.array([stop.mean(0)] * 2), np.zeros(stop.shape, bool), []
+    while not np.isnan(start).all():
+        offsets, changes = line.probe(edges := np.linspace(start, stop, PIECES + 1))
+        departures = (changes[:, *at] - near.slope[at] * offsets).reshape(edges.shape)
+        steps = np.nan_to_num(np.diff(departures, axis=0))
+        usual = np.take_along_axis(steps, np.abs(steps).argmin(0)[None], 0)
+        piece = np.abs(steps - usual).argmax(0)[None]
+        start, stop = np.take_along_axis(edges, np.concatenate([piece, piece + 1]), 0)
+        sizes.append(size := np.abs(np.take_along_axis(steps, piece, 0)[0]))
+        matters = size > np.maximum(sizes[0] / CLEAR**2, CLEAR * near.noise[at])
+        done = (np.abs(stop - start) < finest) & (len(sizes) > 1)
+        stays = (np.abs(np.log2(size / sizes[-2:][0])) < 1) & (size < CLEAR * sizes[0])
+        jumps |= matters & done & stays
+        start[done | ~matters] = np.nan
+    return jumps.sum(0)

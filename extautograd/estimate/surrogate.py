@@ -1,35 +1,28 @@
 """`surrogate`: values from a function, and gradients from a stand-in for it.
 
-With a `model`, a call runs both, and `ModelledGradient` joins the function's values to the model's
-history. Backward then passes through the model alone. With none, `fitting` makes the stand-in.
+With a `model`, a call runs both, and writes the function's values over the model's, whose history
+stays. Backward then passes through the model alone. With none, `fitting.py` makes the stand-in.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import Function
 
 from extautograd.core.arrays import is_variable
 from extautograd.core.call import function_named
 from extautograd.core.structure import contents, flatten_result, map_tensors
 from extautograd.core.torch_private import uncompiled
-from extautograd.core.transforms import differentiable_jvp
 from extautograd.core.wrapping import ArrayFunction, as_tuple, name_of
 from extautograd.estimate.estimator import Estimator
 from extautograd.estimate.fitting import FittedSurrogate
-from extautograd.estimate.settings import Keywords, lists_shared_keywords
+from extautograd.estimate.settings import lists_shared_keywords
 
 
 @lists_shared_keywords
-def surrogate(
-    fn: ArrayFunction | None = None,
-    *,
-    model: Callable[..., Any] | None = None,
-    **settings: Unpack[Keywords],
-) -> Any:
+def surrogate(fn: ArrayFunction | None = None, *, model: Any = None, **settings: Any) -> Any:
     """Make `fn` a function on tensors, with the gradients of a stand-in.
 
     `model` takes the call's own arguments, as tensors, and returns outputs shaped as `fn`'s. It is
@@ -38,8 +31,8 @@ def surrogate(
 
     With no `model`, the first backward fits one to probes of `fn`: a linear one, unless a curved
     one does better on probes that neither has seen. Each later backward tests it on a few new
-    probes, fits it again if it has fallen behind, and gives an `EstimateWarning` if its gradients
-    had stopped agreeing. The other keywords are those of `finite_difference`.
+    probes, and fits it again if it has fallen behind. If no fit agrees with `fn`, it gives an
+    `EstimateWarning`. The other keywords are those of `finite_difference`.
 
     >>> import numpy as np
     >>> x = torch.tensor([0.3, 1.8], requires_grad=True)
@@ -49,35 +42,9 @@ def surrogate(
     """
     if fn is None:
         return partial(surrogate, model=model, **settings)
-    return (
-        FittedSurrogate(fn, settings) if model is None else ModelledSurrogate(fn, settings, model)
-    )
-
-
-class ModelledGradient(Function):
-    """The values of one tensor with the history of another.
-
-    `values + (lender - lender.detach())` would be NaN wherever the lender is infinite.
-    """
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(values: Tensor, lender: Tensor) -> Tensor:
-        return values.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_forward(inputs[0])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, grad
-
-    @staticmethod
-    def jvp(ctx: Any, _: Tensor, tangent: Tensor) -> Tensor:
-        with differentiable_jvp(ctx):
-            return tangent.clone()
+    if model is None:
+        return FittedSurrogate(fn, settings)
+    return ModelledSurrogate(fn, settings, model)
 
 
 class ModelledSurrogate(Estimator, kind="modelled surrogate"):
@@ -85,16 +52,11 @@ class ModelledSurrogate(Estimator, kind="modelled surrogate"):
 
     _method, _apply = "surrogate", function_named("Surrogate")
 
-    def __init__(
-        self, fn: ArrayFunction, settings: Mapping[str, Any], model: Callable[..., Any]
-    ) -> None:
+    def __init__(self, fn: ArrayFunction, settings: Mapping[str, Any], model: Any) -> None:
         if not callable(model):
             raise TypeError(f"model must be a function on tensors, not {type(model).__name__}.")
-        super().__init__(fn, settings)
-        self._model = model
-
-    def _to_dict(self) -> dict[str, Any]:
-        return super()._to_dict() | {"model": self._model}
+        super().__init__(fn, settings, model=model)
+        self._model, self._watched = model, True  # Its gradient is the model's, whatever fn reads.
 
     @uncompiled
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
@@ -111,8 +73,10 @@ class ModelledSurrogate(Estimator, kind="modelled surrogate"):
         plain = as_tuple(form.template) == tuple(range(len(values)))
         lenders = as_tuple(result) if plain else [form.pick(result, i) for i in range(len(values))]
         self._require_match(values, lenders, list(contents((args, keywords))))
-        pairs = zip(values, lenders, strict=True)
-        return form.fill([ModelledGradient.apply(y, lender.to(y)) for y, lender in pairs])
+        outputs = [lender.to(y).clone() for y, lender in zip(values, lenders, strict=True)]
+        for output, y in zip(outputs, values, strict=True):
+            output.detach().copy_(y)  # `y + (output - output.detach())` is NaN if that is infinite.
+        return form.fill(outputs)
 
     def _require_match(self, values: list[Tensor], lenders: Any, args: Any) -> None:
         def form(y: object) -> str:

@@ -5,22 +5,27 @@ Two probes give the slopes of all outputs along element `j`, which is column `j`
     grad_x[j] = grad_y . (f(x + h e_j) - f(x - h e_j)) / 2h
 
 `f` here is the user's function with its inputs joined into one real vector `x`, and its outputs
-into another. `estimate/by_rule.py` makes it, and turns the result back into tensors.
+into another. So backward flattens, loops over the elements, and unflattens.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.autograd import Function
 
+from extautograd.core import wrapping
+from extautograd.core.arrays import is_variable, to_argument
+from extautograd.core.hidden import watched
+from extautograd.core.joined import Joined
+from extautograd.core.replay import is_random
 from extautograd.core.torch_private import uncompiled
-from extautograd.core.transforms import map_samples
-from extautograd.core.wrapping import ArrayFunction
-from extautograd.estimate import by_rule
+from extautograd.core.transforms import Rule, map_samples
+from extautograd.estimate.finite_difference import finite_difference
 
 Vector = np.ndarray
+_ADVICE = "finite_difference(fn) can choose the step, and takes bounds=."
 
 
 def column(f: Callable[[Vector], Vector], x: Vector, h: Vector, j: int) -> Vector:
@@ -50,33 +55,90 @@ class FiniteDifference(Function):
     """
 
     @staticmethod
-    @uncompiled
-    def forward(fn: ArrayFunction, step: Any, *inputs: Any) -> Any:
-        return by_rule.evaluate(fn, step, inputs)
+    def forward(fn: Any, step: Any, *inputs: Any) -> Any:
+        args = map(to_argument, inputs)
+        trains = any(is_variable(x) and x.requires_grad for x in inputs)
+        result = watched(fn, *args) if trains else fn(*args)
+        arrays, form = wrapping.output_arrays(result, wrapping.name_of(fn))
+        if wrapping.as_tuple(form.template) != tuple(range(len(arrays))):
+            raise TypeError("For a result in a dict or a dataclass, use finite_difference(fn).")
+        outputs = wrapping.output_tensors(arrays, inputs)
+        return outputs if isinstance(result, tuple) else outputs[0]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        by_rule.save_call(ctx, inputs, output)
+        ctx.fn, ctx.step, *args = inputs
+        ctx.outputs = Joined(wrapping.as_tuple(output))
+        ctx.several = isinstance(output, tuple)
+        wrapping.save(ctx, args)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        def rule(f: Callable[[Vector], Vector], x: Vector, h: Vector, grad_y: Vector) -> Vector:
-            # Under jacrev, grad_y has leading axes, and the same probes serve all its rows.
-            grad_x = np.empty((*grad_y.shape[:-1], len(x)))
-            for j in range(len(x)):
-                grad_x[..., j] = grad_y @ column(f, x, h, j)
-            return grad_x
+        def rule(grads: Sequence[Tensor], inputs: Sequence[Any]) -> tuple[Any, ...]:
+            f = _OnVectors(ctx, inputs, ctx.needs_input_grad[2:])
+            grad_y = ctx.outputs.flatten(grads)  # Under jacrev, this is a stack of them.
+            grad_x = np.empty((*grad_y.shape[:-1], len(f.x)))
+            for j in range(len(f.x)):
+                grad_x[..., j] = grad_y @ column(f, f.x, f.h, j)
+            return f.inputs.unflatten(grad_x)
 
-        return None, None, *by_rule.pull_back(ctx, rule, grads)
+        # Rule runs it on plain tensors, and refuses to be differentiated.
+        return None, None, *Rule(rule, "FiniteDifference", stacks=True)(grads, wrapping.saved(ctx))
 
     @staticmethod
     def jvp(ctx: Any, _fn: None, _step: None, *tangents: Tensor | None) -> Any:
-        def rule(f: Callable[[Vector], Vector], x: Vector, h: Vector, dx: Vector) -> Any:
-            moving = [j for j in range(len(x)) if dx[..., j].any()]
-            return sum(dx[..., j, None] * column(f, x, h, j) for j in moving)
+        def rule(tangents: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
+            f = _OnVectors(ctx, inputs, list(map(is_variable, inputs)))
+            dx = f.inputs.flatten(tangents)
+            dy = np.zeros((*dx.shape[:-1], ctx.outputs.size))
+            for j in range(len(f.x)):
+                dy += dx[..., j, None] * column(f, f.x, f.h, j) if dx[..., j].any() else 0
+            return ctx.outputs.unflatten(dy)
 
-        return by_rule.push_forward(ctx, rule, tangents)
+        results = Rule(rule, "FiniteDifference", stacks=True)(tangents, wrapping.saved(ctx))
+        return results if ctx.several else results[0]
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> Any:
         return map_samples(FiniteDifference.apply, info, in_dims, inputs)
+
+    @classmethod
+    @uncompiled
+    def apply(cls, fn: Any, step: Any, *inputs: Any) -> Any:
+        wrapper = wrapping.used_once(finite_difference(fn, step=step, seed=0))  # This checks both.
+        wrapping.refuse_hidden_tensors(inputs, {})
+        steps = [_step_of(step, i) for i, x in enumerate(inputs) if is_variable(x)]
+        if any(h is None for h in steps) or any(map(is_random, inputs)):
+            return wrapper(*inputs)
+        return super().apply(fn, step, *inputs)
+
+
+class _OnVectors:
+    """`fn` as a function of the real vector `x`, which holds the inputs that are `chosen`."""
+
+    def __init__(self, ctx: Any, args: Sequence[Any], chosen: Sequence[bool]) -> None:
+        self.fn, self.outputs, self.args = ctx.fn, ctx.outputs, args
+        self.inputs, self.name = Joined(args, chosen), wrapping.name_of(ctx.fn)
+        given = {i: to_argument(_step_of(ctx.step, i)) for i in np.flatnonzero(chosen)}
+        steps = [np.broadcast_to(h, args[i].shape) for i, h in given.items()]
+        self.x, self.h = self.inputs.flatten(args), self.inputs.table.per_column(steps)[0]
+        if not np.all(np.abs(self.x) + self.h > np.abs(self.x)):
+            raise ValueError(f"An input is not finite, or its step is lost in rounding. {_ADVICE}")
+        self.warned, self.y = False, self(self.x)
+
+    def __call__(self, x: Vector) -> Vector:
+        moved = zip(self.inputs.arrays(x), self.args, strict=True)
+        with np.errstate(all="ignore"):
+            result = self.fn(*(to_argument(arg if own is None else own) for own, arg in moved))
+        y = self.outputs.flatten(wrapping.output_arrays(result, self.name)[0])
+        if not np.isfinite(y).all() or np.iscomplexobj(y):
+            raise ValueError(f"{self.name} is not finite and real at a probe, {x}. {_ADVICE}")
+        if np.any(x != self.x) and np.array_equal(y, self.y) and not self.warned:
+            self.warned = True
+            message = f"A probe left {self.name} unchanged. It is flat, or it rounds. {_ADVICE}"
+            wrapping.counter_for(self.fn)("flat", message)
+        return y
+
+
+def _step_of(step: Any, position: Any) -> Any:
+    return step.get(position) if isinstance(step, Mapping) else step

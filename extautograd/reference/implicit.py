@@ -21,7 +21,7 @@ from torch.autograd import Function
 
 from extautograd.core.torch_private import uncompiled
 from extautograd.core.transforms import differentiable_jvp, full_precision, map_samples
-from extautograd.core.wrapping import ArrayFunction, Wrapper, flatten_call
+from extautograd.core.wrapping import ArrayFunction, Wrapper, flatten_call, used_once
 from extautograd.solvers import products
 from extautograd.solvers.call import SolverCall
 from extautograd.solvers.equation import Equation, LinearEquation
@@ -98,7 +98,7 @@ class Implicit(Function):
     def apply(cls, solver: Any, *inputs: Any) -> Tensor:
         if isinstance(solver, Equation | LinearEquation):  # The library's own calls.
             return super().apply(solver, *inputs)
-        return implicit(solver, inputs[0])(*inputs[1:])
+        return used_once(ImplicitWrapper(solver, inputs[0], 0, None, None, TOLERANCE))(*inputs[1:])
 
 
 class ImplicitWrapper(Wrapper, kind="implicit"):
@@ -119,7 +119,7 @@ class ImplicitWrapper(Wrapper, kind="implicit"):
     @uncompiled
     def __call__(self, /, *args: Any, **keywords: Any) -> Tensor:
         solver, leaves, rest = flatten_call(self._fn, args, keywords)
-        call = SolverCall(solver, self._settings, leaves, rest)
+        call = SolverCall(solver, self._settings, self._warn, leaves, rest)
         x = [leaves[i] for i in call.places]
         u = Implicit.apply(Equation(call), *x)
         call.refuse_captured_tensors(u, x)

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.autograd import Function
 
 from extautograd.core.arrays import as_numbers, placement, to_argument, to_array, to_tensor
+from extautograd.core.structure import snapshot
 from extautograd.core.transforms import full_precision
+from extautograd.core.warning import WarningCounter
 from extautograd.core.wrapping import ArrayFunction, Unflattened, name_of, name_of_argument
 from extautograd.solvers.settings import Settings
 
@@ -21,10 +23,12 @@ class SolverCall:
         self,
         solver: ArrayFunction,
         settings: Settings,
+        warn: WarningCounter,
         args: Sequence[Any],
         keywords: Mapping[str, Any],
     ) -> None:
         self.solver, self.settings, self.label = solver, settings, name_of(solver)
+        self.warn = warn
         self.places = [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
         self.constants = [None if isinstance(arg, Tensor) else to_argument(arg) for arg in args]
         self.keywords = {name: to_argument(value) for name, value in keywords.items()}
@@ -46,6 +50,8 @@ class SolverCall:
             )
         u = as_numbers(result, f"The output of {self.label}")
         self._require_settings_fit(u)
+        if self.keywords or len(self.places) < len(self.constants):  # The caller may change them.
+            self.constants, self.keywords = snapshot((self.constants, self.keywords))
         return to_tensor(u, *placement(x))
 
     def residual(self, u: Tensor, *x: Tensor) -> Tensor:

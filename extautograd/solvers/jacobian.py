@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from extautograd.core.warning import warn
 from extautograd.solvers import colouring, linear, products, residual_checks
 from extautograd.solvers.call import SolverCall
 from extautograd.solvers.linear import random_signs
@@ -123,11 +122,12 @@ class Jacobian:
         if self.miss.absolute.any():
             error = np.maximum(error, self._change_in_grad_x(moved, moving))
         if not error <= max(DOUBTFUL, tolerance, NOISE * self.eps):  # Half precision has no more.
-            warn(
+            self.call.warn(
+                "sensitive",
                 f"The derivative of {self.label} may be off by {error:.0e}, relatively: it is that "
                 "sensitive to rounding and to the error in u. dr/du is nearly singular, or has a "
                 "kink here, or the residual reads a small difference of u. Use float64, tighten "
-                "the solver, or move away from this point."
+                "the solver, or move away from this point.",
             )
 
     def _change_in_grad_x(self, moved: Linearisation, moving: Sequence[bool]) -> float:
@@ -150,13 +150,14 @@ class Jacobian:
             sample, column = divmod(int(worst), self.at.table.size)
             value, step = self.miss.u[worst], self.miss.step[worst]
             name = self.at.table.element(["u"], column, sample)
-            warn(
+            self.call.warn(
+                "miss",
                 f"{self.label} returned a u that misses its equation, so the derivative is off "
                 f"too. A Newton step would move {name} from "
                 f"{value:.6g} to {value - step:.6g}, which is by "
                 f"{abs(step) / max(abs(value), abs(value - step)):.1e} of its size (tolerance is "
                 f"{self.settings.tolerance:g}). Let the solver converge, and make sure that the "
-                "residual is the equation that it solves."
+                "residual is the equation that it solves.",
             )
         self.warned = True
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from extautograd.core.arrays import to_array
-from extautograd.core.warning import warn
 from extautograd.solvers import products
 from extautograd.solvers.linear import random_signs
 from extautograd.solvers.linearisation import Linearisation
@@ -34,7 +33,7 @@ def term_sizes(at: Linearisation, i: int) -> np.ndarray:
         direction = signs.abs() * argument.where(argument != 0, 1) * (grad == 0)
         agrees = _compare(at, i, direction)[2]
     if not agrees:
-        warn(unseen(at, at.names[i]))
+        at.call.warn("cut", unseen(at, at.names[i]))
     return np.abs(slopes) * has_size
 
 

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
+from extautograd.core.hidden import finding_breaks
 from extautograd.core.stored import Stored
 from extautograd.core.torch_private import inside_function
 from extautograd.tools.cuts import NAMED_BY_CALLER, cut_by, recorded_operands, remedy_for
@@ -227,10 +228,12 @@ def watching(watcher: Watcher) -> Iterator[None]:
         _ACTIVE.append(watcher)
         for metaclass in metaclasses:
             metaclass.__call__ = _construct
+    before = finding_breaks.set(True)
     try:
         with watcher:
             yield
     finally:
+        finding_breaks.reset(before)
         with _LOCK:
             _ACTIVE.remove(watcher)
             for metaclass in metaclasses if not _ACTIVE else ():

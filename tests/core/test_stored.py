@@ -15,7 +15,7 @@ import pytest
 import stored_model
 import torch
 import write
-from helpers import ROOT, close, gradient, leaf, recording
+from helpers import ROOT, close, gradient, leaf
 
 import extautograd as ea
 from extautograd.core import stored
@@ -56,15 +56,31 @@ def test_the_cpp_wrapper_keeps_its_gradient(loaded):
     close(gradient(loaded["wrappers"]["cpp"], leaf(X)), np.cos(X), 1e-9)
 
 
-@pytest.mark.parametrize("name", ["searched step", "searched width", "fitted"])
-def test_a_memory_still_spares_the_search(loaded, name):
-    f, counts = saved_and_loaded(loaded["wrappers"][name]), []
-    for _ in range(2):
-        f._fn = recording(stored_model.sine)
-        gradient(f, leaf(X))
-        counts.append(len(f._fn.calls))
-        f.reset()
-    assert counts[0] < counts[1] / 2
+def test_a_fitted_surrogate_is_not_fitted_again(loaded, monkeypatch):
+    monkeypatch.setattr("extautograd.estimate.stand_in.fit", lambda *_: pytest.fail("it was"))
+    grid = torch.linspace(-1, 1, 64, dtype=torch.float64, requires_grad=True)
+    close(gradient(saved_and_loaded(loaded["wrappers"]["fitted"]), leaf(X)), np.cos(X), 0.1)
+    if "curved" in loaded:  # Format 1's file has none.
+        close(gradient(saved_and_loaded(loaded["curved"]), grid), 3 * (3 * grid).cos(), 0.15)
+
+
+def test_a_seed_is_kept(loaded):
+    f = saved_and_loaded(loaded["wrappers"]["given width"])
+    new = ea.smoothed(stored_model.sine, width=0.01, directions=4, batch_dims=1, seed=1)
+    f.reset()
+    assert torch.equal(gradient(f, leaf(X)), gradient(new, leaf(X)))
+
+
+def test_what_format_2_added():
+    loaded = torch.load(FOLDER / "everything-format2.pt", weights_only=False)
+    x = leaf(X[0])
+    for name in ("hvp", "estimated hvp"):
+        f = loaded["wrappers"][name]
+        close(
+            torch.autograd.functional.hessian(lambda x, f=f: f(x).sum(), x), -x.sin().diag(), 1e-6
+        )
+    for decorator in loaded["decorators"]:
+        close(gradient(decorator(stored_model.sine), x), x.cos(), 0.01)
 
 
 def test_reports_keep_their_contents(loaded):
@@ -84,18 +100,19 @@ def test_public_names_that_were_stored_are_todays(loaded):
     assert loaded["names"].items() <= write.public_names().items()
 
 
-def test_wrappers_of_a_ufunc_keep_their_bounds_and_memory():
+def test_wrappers_of_a_ufunc_keep_their_bounds():
     wrappers = torch.load(FOLDER / "wrappers-format1.pt", weights_only=False)  # Each wraps np.sin.
     assert set(wrappers) == {"finite_difference", "smoothed", "fitted", "modelled"}
-    for name, f in wrappers.items():
-        assert (f._memory is None) == (name == "modelled")
+    for f in wrappers.values():
         close(gradient(f, leaf(X[0])), np.cos(X[0]), 0.02)
         with pytest.raises(ValueError, match="outside its bounds"):
             f(leaf([2.0, 2.0]))
 
 
 def test_an_old_file_opens_before_the_library_is_imported():
-    program = f"import torch; torch.load({str(FOLDER / 'wrappers-format1.pt')!r}, weights_only=False)"
+    program = (
+        f"import torch; torch.load({str(FOLDER / 'wrappers-format1.pt')!r}, weights_only=False)"
+    )
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

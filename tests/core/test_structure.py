@@ -165,7 +165,7 @@ def test_keys_that_change_are_refused():
     def fn(x):
         return {"a" if x >= 1 else "b": x}
 
-    with pytest.raises(ValueError, match="other keys at a probe"):
+    with pytest.raises(ValueError, match="other keys or shapes at a probe"):
         ea.finite_difference(fn, step=0.1)(leaf(1.0))["a"].backward()
     for f in (vmap(ea.external(fn)), vmap(ea.finite_difference(fn))):
         with pytest.raises(ValueError, match="same structure for every sample"):

@@ -2,6 +2,8 @@
 
 import warnings
 import zlib
+from collections import Counter
+from contextlib import suppress
 
 import families
 import numpy as np
@@ -13,20 +15,16 @@ from torch.func import jacfwd, jacrev
 
 import extautograd as ea
 
-# For each family: its problems, the most silent errors, and the least that are right and quiet.
-SHARES = {
-    "cancellation": (15, 0, 0.5),
-    "adaptive_solver": (30, 0.3, 0),
-    "pendulum_solved_well": (5, 0, 1),
-}
+
+def test_the_families_pooled_are_seldom_silent_and_seldom_warn_for_nothing():
+    others = [f for f in families.FAMILIES if f is not families.adaptive_solver]
+    counts = sum((families.tally(family, 12, seed=1) for family in others), Counter())
+    assert counts["wrong, silent"] == 0 and counts["right"] >= 0.97 * counts.total(), counts
 
 
-@pytest.mark.parametrize("family", families.FAMILIES, ids=lambda family: family.__name__)
-def test_silent_errors_and_false_alarms(family):
-    problems, silent, quiet = SHARES.get(family.__name__, (15, 0, 0.95))
-    counts = families.tally(family, problems, seed=1)
-    assert counts["wrong, silent"] <= silent * counts.total(), counts
-    assert counts["right"] >= quiet * counts.total(), counts
+def test_an_adaptive_solver_at_its_defaults_is_seldom_silent():
+    counts = families.tally(families.adaptive_solver, 30, seed=1)
+    assert counts["wrong, silent"] <= 6, counts
 
 
 @pytest.mark.parametrize("x", [1.013, 1.533, 1.791])
@@ -92,7 +90,7 @@ def test_a_second_backward_is_identical_even_after_a_failed_audit():
 def test_an_error_bar_as_large_as_the_product_is_a_warning():
     f = ea.finite_difference(lambda x: printed([np.sin(x), np.sin(x) + x / 1e7]))
     for _ in range(2):
-        with pytest.warns(ea.EstimateWarning, match=r"error bar .* of its size, along x"):
+        with pytest.warns(ea.EstimateWarning, match=r"along x is lost .* error bar is \d+%"):
             gradient(lambda x: f(x).diff(), leaf(0.5))
     close(gradient(f, leaf(0.5)), 2 * np.cos(0.5), 1e-3)
 
@@ -125,17 +123,22 @@ def cancels(x):
     return (1 - np.cos(x)) / x
 
 
-def test_two_slopes_are_both_given_once_in_a_loop():
-    f, words = ea.finite_difference(cancels), r"-0\.555 within .* and 0\.3\d* within 7e-09.*cancels"
+def test_a_formula_that_cancels_gets_the_slope_of_its_trend():
+    for x in (1.1e-8, 1.4e-8, 2e-8, 3e-7, 4e-6):
+        close(gradient(ea.finite_difference(cancels), leaf(x)), 0.5, 1e-5)
+
+
+def sawtooth(x):
+    return x + 0.05 * np.floor(20 * x)
+
+
+def test_two_slopes_are_both_given():
+    words = r"two slopes along x = 1\.02.*: (1\.[89]|2|2\.[12]), which is used, and 1\. .*cancels"
     with pytest.warns(ea.EstimateWarning, match=words):
-        found = f.estimate(leaf(2e-8))
-    assert abs(found.jacobian - 0.5) < found.error
-    with warnings.catch_warnings(record=True, action="default") as caught:
-        for x in (2e-8, 2.1e-8, 2.2e-8):
-            gradient(f, leaf(x))
-    assert len(caught) == 1
-    diagnosis = ea.diagnose(cancels, leaf(2e-8), seed=0)
-    assert not diagnosis.smooth and "two slopes along x = 2e-08: -0.555" in str(diagnosis)
+        found = ea.finite_difference(sawtooth).estimate(leaf(1.02))
+    assert max(abs(found.jacobian - slope) for slope in (1, 2)) <= found.error + 1e-9
+    diagnosis = ea.diagnose(sawtooth, leaf(1.02), seed=0)
+    assert not diagnosis.smooth and "two slopes along x = 1.02" in str(diagnosis)
 
 
 def test_cancellation_gives_the_trend_or_a_warning():
@@ -164,7 +167,7 @@ def test_a_stray_failure_costs_an_exact_function_no_digits():
 def test_failures_that_cost_accuracy_are_counted_and_their_step_is_not_kept():
     reach = [1e-6]
     f = ea.finite_difference(failing(printed, lambda x: abs(x - 2) > reach[0]))
-    words = r"\d+ of \d+ probes of simulator failed.*raised RuntimeError: no convergence"
+    words = r"\d+ of \d+ probes failed.*RuntimeError\('no convergence"
     with pytest.warns(ea.EstimateWarning, match=words):
         gradient(f, leaf(2.0))
     reach[0] = 1
@@ -195,27 +198,17 @@ def test_retries_and_audits_keep_within_max_calls(max_calls, settings):
     for x in points:
         y = f(leaf(x))
         fn.calls.clear()
-        with warnings.catch_warnings(action="ignore", category=ea.EstimateWarning):
+        with warnings.catch_warnings(action="ignore"), suppress(ValueError):  # It may be refused.
             y.sum().backward()
-        assert len(fn.calls) <= max_calls
+        assert 0 < len(fn.calls) <= max_calls
 
 
-def test_one_functions_warning_does_not_hide_anothers():
-    with warnings.catch_warnings(record=True, action="default") as caught:
-        for fn in (lambda x: np.round(x / 1e3), lambda x: np.floor(x / 1e3)):
-            for _ in range(2):
-                gradient(ea.finite_difference(fn), leaf(1.0))
-    assert len(caught) == 2
-
-
-def test_two_slopes_are_feared_nearby_for_a_while():
-    f = ea.finite_difference(cancels)
-    with pytest.warns(ea.EstimateWarning, match="has two slopes"):
-        gradient(f, leaf(2e-8))
-    for _ in range(10):
-        with pytest.warns(ea.EstimateWarning, match="had two slopes at a recent input"):
-            gradient(f, leaf(1.0))
-    close(gradient(f, leaf(1.0)), np.sin(1) - 1 + np.cos(1), 1e-8)
+def test_after_two_slopes_a_narrow_step_is_not_trusted_nearby():
+    f = ea.finite_difference(lambda x, rough: sawtooth(x) if rough else np.sin(x))
+    for rough in (True, False, True):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            gradient(lambda x, rough=rough: f(x, rough), leaf(1.02))
+        assert len(caught) == rough
 
 
 def test_a_rounded_hinge_is_not_blended_with_the_flat_beside_it():

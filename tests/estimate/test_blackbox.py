@@ -68,7 +68,7 @@ def test_diagnose_sees_rare_randomness_and_uneven_scales():
     rng, x = np.random.default_rng(0), leaf([0.01, 1.0, 100.0])
     assert not ea.diagnose(lambda x: x * (rng.random(3) > 0.05), x, seed=0).deterministic
     found = ea.diagnose(lambda x: np.log(abs(x)).sum() + 0.02 * rng.normal(), x, seed=0)
-    assert found.method == "finite_difference"
+    close(gradient(found.recommended, x) * x, np.ones(3), 0.3)
 
 
 def test_smoothed_returns_the_functions_own_value():
@@ -81,7 +81,7 @@ def test_smoothed_costs_the_same_at_any_size_and_is_right_on_average():
         fn, x = recording(lambda x: np.sum(x**2)), random(n)
         f = ea.smoothed(fn, width=0.1, directions=8, seed=0)
         gradient(f, x)
-        assert len(fn.calls) == 1 + 2 * 8
+        assert len(fn.calls) <= 1 + 2 * 8 + 1  # The last sees whether fn has changed.
     x = random(50)
     mean = torch.stack([gradient(f, x) for _ in range(200)]).mean(0)
     assert (mean - 2 * x).norm() < 0.25 * (2 * x).norm()
@@ -168,11 +168,10 @@ def test_a_fitted_stand_in_bends_when_it_must(probed):
     assert cosine(along, got) > 0.97
 
 
-def test_a_stand_in_that_stops_agreeing_says_so_and_recovers():
+def test_a_stand_in_that_stops_agreeing_is_fitted_again():
     f, x = ea.surrogate(lambda x, sign: eight_bits(sign * blurred(x)), seed=0), random(6)
     close(gradient(lambda x: f(x, 1), x), np.ones(6), 0.05)
-    with pytest.warns(ea.EstimateWarning, match="stopped agreeing"):
-        close(gradient(lambda x: f(x, -1), x), -np.ones(6), 0.05)
+    close(gradient(lambda x: f(x, -1), x), -np.ones(6), 0.05)
 
 
 def test_no_stand_in_fits_noise():
@@ -213,7 +212,7 @@ def disc(p):
         (stripe, 2, "smoothed", {"smooth": False}),
         (turned, 100, "surrogate", {"straight_through": pytest.approx(0, abs=0.1)}),
         (lambda x: np.round(8 * x) / 8, 5000, "surrogate", {"calls_per_step": 4}),
-        (lambda x: np.sum(np.round(8 * x)), 5000, "smoothed", {"calls_per_step": 4 * 33}),
+        (lambda x: np.sum(np.round(8 * x)), 5000, "smoothed", {"calls_per_step": 4 * 33 + 4}),
         (np.ones_like, 3, "smoothed", {"smooth": False}),
     ],
 )
@@ -230,7 +229,7 @@ def test_diagnose(fn, inputs, method, facts):
         assert torch.equal(gradient(pasted, x), gradient(found.recommended, x))
         counted.calls.clear()
         gradient(found.recommended, x)
-        assert len(counted.calls) == found.calls_per_step
+        assert 0 <= len(counted.calls) - found.calls_per_step <= 1
 
 
 @pytest.mark.parametrize(
@@ -254,5 +253,5 @@ def test_diagnose_spells_its_keywords():
     code = ea.diagnose(np.exp, torch.ones(2), **settings).code
     assert code == "ea.finite_difference(exp, dtype=np.float32, bounds={0: (0, np.inf)})"
     assert "bounds=bounds" in ea.diagnose(np.exp, torch.ones(2), bounds=(np.zeros(2), 2)).code
-    with pytest.raises(TypeError, match="needs an example"):
+    with pytest.raises(TypeError, match="needs a floating tensor"):
         ea.diagnose(np.exp, 1.0)

@@ -94,7 +94,7 @@ def test_reset_starts_afresh_and_the_global_generators_are_left_alone(wrap):
     assert states() == before
 
 
-def test_memory_survives_copying_and_saving_a_module(wrap):
+def test_a_copy_keeps_the_memory_and_a_saved_module_searches_again(wrap):
     layer = Layer(wrap(rough))
     layer().backward()
     torch.save(layer, file := io.BytesIO())
@@ -104,7 +104,8 @@ def test_memory_survives_copying_and_saving_a_module(wrap):
         layer,
     )
     grads = [torch.autograd.grad(one(), one.weight)[0] for one in layers]
-    assert torch.equal(grads[0], grads[2]) and torch.equal(grads[1], grads[2])
+    assert torch.equal(grads[0], grads[2])
+    close(grads[1], grads[2], 0.03)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -136,7 +137,7 @@ def test_the_exception_at_x_is_the_users_own(wrap):
 
 
 def test_a_function_that_exists_nowhere_nearby_is_refused(wrap):
-    with pytest.raises(ValueError, match=r"returned NaN at .*bounds"):
+    with pytest.raises(ValueError, match=r"returned infinity or NaN at .*bounds"):
         gradient(wrap(lambda x: np.where(x == 0, 0, np.nan)), leaf([0.0]))
 
 
@@ -154,7 +155,7 @@ def test_max_calls(wrap):
 
 def test_a_bar_only_for_slow_work_that_wants_one(wrap, monkeypatch, capsys):
     gradient(wrap(linear, progress=True), random(1, 3))
-    monkeypatch.setattr("extautograd.estimate.running.PATIENCE", 0)
+    monkeypatch.setattr("extautograd.estimate.problem.PATIENCE", 0)
     gradient(wrap(linear, progress=False), random(1, 3))
     assert not capsys.readouterr().err
     gradient(wrap(linear), random(1, 3))

@@ -91,11 +91,7 @@ def test_equal_calls_are_each_run_and_long_rounds_keep_their_order(executor):
         gradient(ea.finite_difference(np.square, step=0.5, executor=executor, progress=False), x),
         2 * x,
     )
-    calls = [[np.zeros(1)]] * 4
-    assert (
-        len({result.outputs[0].item() for result in run_all(noisy, "noisy", calls, executor, 64)})
-        == 4
-    )
+    assert len({y.item() for y in run_all(noisy, [np.zeros(1)] * 4, executor, 64)}) == 4
 
 
 def test_a_worker_that_dies_is_an_error(cluster):

@@ -119,9 +119,9 @@ def test_an_exception_at_a_probe_says_where():
 
 
 def test_an_output_that_changes_form_is_refused():
-    with pytest.raises(ValueError, match=r"shapes \[\(1,\)\] at a probe"):
+    with pytest.raises(ValueError, match="or shapes at a probe"):
         slope(lambda x: x[x >= 1], [1.0, 2.0])
-    with pytest.raises(ValueError, match="complex numbers at a probe"):
+    with pytest.raises(ValueError, match="complex numbers for real ones"):
         slope(np.emath.sqrt, 0.0)
 
 
@@ -192,7 +192,7 @@ def test_memory_does_not_grow_as_the_jacobian_does(step):
         ({"bounds": (1, 0)}, "low <= high"),
         ({"bounds": 1}, r"must be \(low, high\)"),
         ({"bounds": (1, 1)}, "leave no room"),
-        ({"batch_dims": -1}, "count of axes"),
+        ({"batch_dims": -1}, "batch_dims must be an integer from 0"),
         ({"batch_dims": 2}, "share their first 2 axes"),
         ({"batch_dims": 1}, r"output 0 of sum has shape \(\)"),
     ],

@@ -1,6 +1,6 @@
 """`FiniteDifference.apply`. tests/estimate has the wrapper that remembers its steps."""
 
-import inspect
+import warnings
 
 import numpy as np
 import pytest
@@ -29,31 +29,27 @@ def test_a_jacobian_takes_two_calls_an_element(jacobian):
     assert len(fn.calls) == 2 + 2 * 3  # Backward evaluates x again, in full precision.
 
 
-def test_the_code_that_a_learner_reads_is_the_code_that_probes():
-    callers = []
-
-    def fn(x):
-        callers.append(
-            {frame.function for frame in inspect.stack(0) if "reference" in frame.filename}
-        )
-        return x**2
-
-    gradient(lambda x: ea.FiniteDifference.apply(fn, 0.5, x), leaf(1.0))
-    assert [{"backward", "column"} <= names for names in callers] == [False, False, True, True]
+def test_a_step_for_each_argument_and_element():
+    x, y = leaf([0.0, 0.0]), leaf(0.0)
+    z = ea.FiniteDifference.apply(lambda x, k, y: x**3 + k * y**3, {0: [1, 2], 2: 3}, x, 5, y)
+    close(torch.hstack(torch.autograd.grad(z.sum(), (x, y))), [1, 4, 2 * 5 * 9])
 
 
-def test_a_failed_probe_and_a_zero_from_rounding_are_explained():
-    with pytest.raises(ValueError, match=r"NaN at x = -0\.1, a probe beside 0"):
+def test_a_failed_probe_a_lost_step_and_a_zero_from_rounding_are_explained():
+    with pytest.raises(ValueError, match=r"not finite .* at a probe, \[-0\.1\].*bounds="):
         gradient(lambda x: ea.FiniteDifference.apply(lambda x: x**1.5, 0.1, x), leaf(0.0))
-    with pytest.warns(ea.EstimateWarning, match="No probe of"):
-        gradient(lambda x: ea.FiniteDifference.apply(np.round, 1e-3, x), leaf(1.0))
+    with pytest.raises(ValueError, match="lost in rounding"):
+        gradient(lambda x: ea.FiniteDifference.apply(np.sin, 1e-6, x), leaf(1e12))
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        for _ in range(9):  # Each call is new, and must not warn anew.
+            gradient(lambda x: ea.FiniteDifference.apply(lambda v: v // 4, 1e-3, x), leaf([1.0, 2]))
+    assert len(caught) == 1 and "It is flat, or it rounds" in str(caught[0].message)
 
 
-def test_a_random_generator_is_refused():
-    rng = np.random.default_rng(0)
-    y = ea.FiniteDifference.apply(lambda x, rng: x * rng.normal(), 1e-3, leaf(1.0), rng)
-    with pytest.raises(RuntimeError, match=r"random numbers.*finite_difference\(fn\)"):
-        y.backward()
+def test_every_probe_sees_the_draws_of_forward():
+    x, (rng, twin) = leaf(1.0), (np.random.default_rng(0) for _ in range(2))
+    ea.FiniteDifference.apply(lambda x, rng: x * rng.normal(), 1e-3, x, rng).backward()
+    close(x.grad, twin.normal(), 1e-9)
 
 
 @pytest.mark.parametrize(
