@@ -260,7 +260,7 @@ def _checksums(state: Any) -> list[Any]:
     parts = [part for item in contents(state) for part in contents([item, attributes(item)])]
     arrays = [part for part in parts if isinstance(part, np.ndarray) and not part.dtype.hasobject]
     numbers = [part for part in parts if isinstance(part, int | float | complex | np.number)]
-    return [*(zlib.crc32(array.ravel("K")) for array in arrays), *numbers]
+    return [*(zlib.crc32(array.ravel("K").view(np.uint8).data) for array in arrays), *numbers]
 
 
 def _came_in_not_finite(directions: Sequence[Any], args: Sequence[Any]) -> bool:

@@ -105,12 +105,12 @@ class Arguments:
 
         def copies(i: int) -> Iterator[Any]:
             if (array := self.arrays.get(i)) is None:
-                return map(to_argument, repeat(self.args[i], np.count_nonzero(wanted)))
+                return map(to_argument, repeat(self.args[i], int(wanted.sum())))
             dtype = np.promote_types(array.dtype, self.settings.dtype) if i in self.bounds else None
             values = np.asarray(moved.get(i, array), dtype)
             values = np.broadcast_to(values, (len(wanted), *array.shape))
             values = values.reshape(wanted.shape + array.shape[len(self.batch) * self.one_by_one :])
-            return (values[*at, ...].copy() for at in np.argwhere(wanted).tolist())
+            return (values[at, sample, ...].copy() for at, sample in np.argwhere(wanted).tolist())
 
         calls = zip(*map(copies, range(len(self.args))), strict=True) if self.args else [()]
         run = partial(attempt, fn, self.name, like)

@@ -8,16 +8,18 @@ What is judged is the gradient of each loss (see `Product`). There are two quest
   a random part of its step. A step that straddles a feature, or is lost in new noise, fails this.
 """
 
+from typing import Any
+
 import numpy as np
 
 from extautograd.estimate.ladder import BAR
 from extautograd.estimate.line import Line
 from extautograd.estimate.problem import Problem
 from extautograd.estimate.product import Product
+from extautograd.estimate.search import STEADY
 
 DIGITS_KEPT = 0.75  # The share of its digits that a result must keep when measured in another way.
 NEGLIGIBLE = 1e-5  # A gradient below this share of its terms is 0, and has no digits to lose.
-KINKED = 0.05  # At a kink, the two sides of a pair differ by at least this share of their change.
 
 
 class Audit:
@@ -26,18 +28,18 @@ class Audit:
     def __init__(self, problem: Problem, product: Product) -> None:
         self.problem, self.product, self.rng = problem, product, problem.rng()
         self.move, self.predicted = np.zeros(problem.x.shape), np.zeros(problem.y.shape)
-        self.errors = np.zeros(problem.x.shape)  # Each entry's largest error bar, times its scale.
+        self.by_entry = np.zeros(problem.x.shape)  # Each entry's error bar, times its scale.
         self.in_steps = np.zeros(len(problem.x))  # Each sample's largest scale, in steps.
         # For each loss and sample, the largest among the elements of: the slope and its error bar,
         # each times the scale, and the linear and quadratic terms over one step.
-        self.largest = np.zeros((4, *product.norms(problem.y[None]).shape[:2]))
-        self.size, self.error, self.linear, self.quadratic = self.largest
+        shape = product.norms(problem.y[None]).shape[:2]
+        self.size, self.error, self.linear, self.quadratic = np.zeros((4, *shape))
 
-    def add(self, line: Line, step: np.ndarray, *found: np.ndarray) -> None:
-        """`found` has the slope, rate of change, error bar and quadratic term of `line`'s rows."""
+    def add(self, line: Line, step: Any, slope: Any, rate: Any, error: Any, quadratic: Any) -> None:
+        """What was found in the rows of `line`, at `step (rows,)`. The rest are `(rows, m)`."""
         problem, product, x = self.problem, self.product, np.abs(line.x)
-        slope, rate, error, quadratic = map(line.table, found)
-        product.add(np.nan_to_num(slope, posinf=np.inf, neginf=np.inf), line.directions)
+        slope, rate, error, quadratic = map(line.table, (slope, rate, error, quadratic))
+        product.add(np.where(np.isnan(slope), 0, slope), line.directions)
         # With many elements each moves less, so that the whole move is no longer than a step.
         share = self.rng.uniform(0.3, 0.7, len(x)) * min(1, 2 / problem.x.shape[1] ** 0.5)
         distance = (x + share * step).astype(x.dtype) - x  # Rounded as `fn` will get it.
@@ -46,12 +48,13 @@ class Audit:
         self.predicted += (slope * line.table(self.move[line.entry])[..., None]).sum(0)
 
         scale, rate = line.table(np.maximum(line.size, step)).T, product.norms(rate)
-        self.in_steps = np.maximum(self.in_steps, line.table(line.size / step).max(0, initial=1))
         size = np.maximum(product.sizes(slope), NEGLIGIBLE * rate) * scale
-        linear = rate * line.table(step).T
-        terms = size, product.norms(error) * scale, linear, product.sizes(quadratic)
-        self.errors[line.entry] = terms[1].max(0)[line.sample, line.index]
-        np.maximum(self.largest, np.nan_to_num(np.max(terms, -1)), out=self.largest)
+        error = product.norms(error) * scale
+        self.by_entry[line.entry] = error.max(0)[line.sample, line.index]
+        self.in_steps = np.maximum(self.in_steps, line.table(line.size / step).max(0, initial=1))
+        self.size, self.error = np.fmax(self.size, size.max(-1)), np.fmax(self.error, error.max(-1))
+        self.linear = np.fmax(self.linear, (rate * line.table(step).T).max(-1))
+        self.quadratic = np.fmax(self.quadratic, product.sizes(quadratic).max(-1))
 
     def relative_error(self, noise: np.ndarray | None = None) -> np.ndarray:
         """For each sample, the worst relative error bar: as added, or of pairs in this `noise`."""
@@ -67,9 +70,10 @@ class Audit:
         miss = self.product.sizes(measured - self.predicted)[..., 0]
         bar = self._bar(noise) * gain[..., 0]
         change = np.maximum((self.linear + self.quadratic).max(1, keepdims=True), bar)
+        # On a log scale, the miss may be a quarter of the way from the noise to the change.
         allowed = np.maximum(bar**DIGITS_KEPT * change ** (1 - DIGITS_KEPT), 1e-9 * change)
         # A kink at x itself passes that test. It shows as more curvature than the step suits.
-        smooth = self.quadratic <= np.maximum(KINKED * change, 10 * np.sqrt(bar) * np.sqrt(change))
+        smooth = self.quadratic <= np.maximum(STEADY * change, 10 * np.sqrt(bar) * np.sqrt(change))
         return samples & ((miss <= allowed) & smooth).all(0)
 
     def _bar(self, noise: np.ndarray) -> np.ndarray:

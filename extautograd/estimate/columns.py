@@ -13,18 +13,19 @@ from scipy.ndimage import percentile_filter
 from extautograd.estimate.audit import DIGITS_KEPT, Audit
 from extautograd.estimate.doubts import ROUNDED, Doubts
 from extautograd.estimate.estimator import LIFETIME, WARY
-from extautograd.estimate.ladder import BAR, RESOLVED
+from extautograd.estimate.ladder import BAR
 from extautograd.estimate.line import along_axes
 from extautograd.estimate.problem import Problem
 from extautograd.estimate.product import Product
-from extautograd.estimate.search import PRECISE, RUNGS, search
+from extautograd.estimate.search import PRECISE, RUNGS, STEADY, search
 
 
 class StepCache(NamedTuple):
     """What a search leaves for the next calls. It is only a guess, which the audit tests."""
 
     form: tuple[object, ...]  # The kind of call that it is for,
-    draws: range  # and the derivatives that may use it.
+    trusted_from: int  # the first draw that may use it,
+    expires: int  # and the first that may not.
     x: np.ndarray  # (samples, n). Where the steps were found,
     steps: np.ndarray  # and the steps themselves, with NaN where there is none.
     noise: np.ndarray  # (m,). The noise in each output,
@@ -59,9 +60,8 @@ class Columns:
             "If the first axis holds independent samples, pass batch_dims=1. For many inputs use "
             "smoothed, whose cost does not depend on their number. A step= takes two calls each.",
         )
-        if cache and (cache.form != problem.form or problem.draw >= cache.draws.stop):
-            cache = None
-        if len(free) and cache and problem.draw in cache.draws:
+        cache = cache if cache and problem.draw < cache.expires else None
+        if len(free) and cache and problem.draw >= cache.trusted_from:
             left = ~self._at_remembered_steps(free, cache)
         if len(free) and left.any():
             self.product.total[:, left] = 0
@@ -72,7 +72,7 @@ class Columns:
         return cache
 
     def at_given_steps(self, columns: np.ndarray, given: np.ndarray) -> None:
-        for line in along_axes(self.problem, columns, np.ones(len(given), bool), given=True):
+        for line in along_axes(self.problem, columns, np.ones(len(given), bool), user_set=True):
             slope, quadratic, _ = line.difference(given[line.entry])
             if self.problem.failed and np.isnan(slope).any():
                 self.problem.refuse()
@@ -113,7 +113,7 @@ class Columns:
             np.maximum.at(noise, line.sample, found.pair_errors[at] * step[:, None] / BAR)
             np.maximum.at(sizes, line.sample, np.abs(line.y) + found.rate * step[:, None])
             if self.errors is not None:
-                self.errors[line.entry[::-1]] = found.error
+                self.errors[line.column, line.sample] = found.error
         if self.errors is not None:  # A slope of exactly 0 may be hidden by the others' noise.
             self.errors[...] = np.where(self.errors > 0, self.errors, noise / steps.T[..., None])
         missed = samples & ~audit.passes(noise, samples)
@@ -124,17 +124,19 @@ class Columns:
         if old and not (samples.all() and len(columns) == steps.shape[1]):
             noise, sizes = np.maximum(noise, old.noise), np.maximum(sizes, old.sizes)
         expected = max(audit.relative_error(np.tile(noise, (len(steps), 1))).max(), PRECISE)
-        draws = old.draws if old else range(problem.draw + LIFETIME)
-        doubtful = self.doubts.said or (problem.failed and not problem.moved.any())
-        # Jumps that caused a doubt may lie near the next inputs too, where no audit would see them.
-        draws = range(problem.draw + WARY, draws.stop) if doubtful else draws
-        most_error = min(expected**DIGITS_KEPT, RESOLVED / 2)
-        return StepCache(problem.form, draws, problem.x, steps, noise, sizes, most_error)
+        draws = (old.trusted_from, old.expires) if old else (0, problem.draw + LIFETIME)
+        if self.doubts.said or (problem.failed and not problem.moved.any()):
+            draws = problem.draw + WARY, draws[1]  # Its cause may lie near the next inputs too.
+        most_error = min(expected**DIGITS_KEPT, STEADY)
+        return StepCache(problem.form, *draws, problem.x, steps, noise, sizes, most_error)
 
 
 def whole_jacobian(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The slopes and error bars `(n, samples, m)` from a search, and the steps `(samples, n)`."""
-    given, (samples, m) = problem.given(), problem.y.shape
+    """The slopes and error bars `(n, samples, m)` from a search, and the steps `(samples, n)`.
+
+    It is forward mode along every axis. Where a step is given, its slope replaces the search's.
+    """
+    given, (samples, m) = problem.given_lengths(), problem.y.shape
     product = Product(np.eye(given.shape[1])[:, None].repeat(samples, 1), m, reverse=False)
     columns, fixed = Columns(problem, product, np.zeros(product.total.shape)), given[0] > 0
     steps = columns.fill(np.full(given.shape, np.nan), None).steps

@@ -13,17 +13,16 @@ from extautograd.core.wrapping import ArrayFunction
 from extautograd.estimate.doubts import ROUNDED, Doubts
 from extautograd.estimate.estimator import problem_at
 from extautograd.estimate.finite_difference import finite_difference
-from extautograd.estimate.fitting import MOST_INPUTS, MOST_WEIGHTS, TESTS
+from extautograd.estimate.fitting import MOST_INPUTS, MOST_WEIGHTS
 from extautograd.estimate.ladder import CLEAR, RESOLVED
 from extautograd.estimate.line import Line
-from extautograd.estimate.problem import REPEATS, Problem
+from extautograd.estimate.problem import FEW, MANY, Problem
 from extautograd.estimate.search import PRECISE, RUNGS, TINY, TOP, search
 from extautograd.estimate.settings import lists_shared_keywords
-from extautograd.estimate.smoothed import DIRECTIONS, smoothed
+from extautograd.estimate.smoothed import smoothed
 from extautograd.estimate.surrogate import surrogate
 from extautograd.estimate.widths import FEW_INPUTS, norm, probe_pairs, random_moves, within_bounds
 
-ELEMENTS, NUDGES = 4, 16  # The elements that are searched, and the pairs that give a cosine.
 # The most inputs a sample for which two calls each are worth it: if fn is exact, and if it is not.
 AFFORDABLE, AFFORDABLE_IF_NOISY = 1000, 64
 ALIGNED = 0.5  # The cosine above which two changes count as pointing the same way.
@@ -94,38 +93,40 @@ def diagnose(fn: ArrayFunction, *examples: Any, **settings: Any) -> Diagnosis:
         settings.pop("batch_dims")
         n, m, lead = samples * n, samples * m, "Samples interact, so batch_dims is off. "
 
-    inputs, few = f"{n:,} input{'s' * (n > 1)} a sample", min(n, DIRECTIONS)
+    inputs, few = f"{n:,} input{'s' * (n > 1)} a sample", min(n, MANY)
     affordable = n <= (AFFORDABLE_IF_NOISY if found["noise"] else AFFORDABLE)
     alone = problem.arguments.fn is fn and len(examples) == 1
-    choice: Any = smoothed, {"directions": few}, (1 + 2 * few) * cost + 4  # And its calls a step.
+    choice: Any = smoothed, {"directions": few}, (1 + 2 * few) * cost + 4
     if linear is None:
         reason = "No probe moved the output. Try other examples, or a large width=."
     elif found["smooth"] and affordable and 3 * RUNGS * n * cost <= problem.settings.max_calls:
         choice = finite_difference, {}, (3 + 2 * n) * cost
         reason = f"Its slopes stand clear of its noise, and it has {inputs}."
-    elif n <= DIRECTIONS:
+    elif n <= MANY:
         reason = f"It is rough, with only {inputs}. If calls are dear, try surrogate."
     elif linear > ALIGNED and n <= MOST_INPUTS // 2 and n * m <= MOST_WEIGHTS:
-        choice = surrogate, {}, cost + 4 + 2 * -(-TESTS * cost // samples)
+        choice = surrogate, {}, cost + 4 + 2 * -(-FEW * cost // samples)
         reason = f"It has {inputs}, and is close to linear, so a stand-in can be fitted."
     elif alone and (found["straight_through"] or 0) > ALIGNED:
         choice = surrogate, {"model": torch.nn.Identity()}, cost
         reason = f"It has {inputs}, and its output follows its input, so straight-through will do."
     else:
         reason = f"It has {inputs}, and no stand-in is in reach. Expect noisy gradients."
-    wrap, keywords = choice[0], choice[1] | settings
+    wrap, keywords, calls_per_step = choice
+    keywords |= settings
     spelt = "".join(f", {name}={_spelt(name, value)}" for name, value in keywords.items())
     found |= {"method": wrap.__name__, "code": f"ea.{wrap.__name__}({problem.name}{spelt})"}
-    found |= {"reason": lead + reason, "calls_per_step": choice[2], "calls": cost + problem.calls}
-    return Diagnosis(**found, recommended=wrap(fn, **keywords))
+    found |= {"reason": lead + reason, "calls_per_step": calls_per_step}
+    return Diagnosis(**found, calls=cost + problem.calls, recommended=wrap(fn, **keywords))
 
 
 def _examine(problem: Problem) -> tuple[dict[str, Any], float | None]:
     """The findings of a `Diagnosis`, and a cosine that is 1 if `fn` is linear and None if flat."""
-    (samples, n), rng, problem.repeated = problem.x.shape, problem.rng(), True
+    (samples, n), rng = problem.x.shape, problem.rng()
+    problem.repeated = True  # If `fn` gives another value now, that is a finding and no error.
     few = rng.permutation(samples) < 2
-    scatter = np.fmax.reduce(np.abs(problem.repeat(2 * REPEATS, few)), axis=None)
-    independent = problem.arguments.one_by_one or None
+    scatter = np.fmax.reduce(np.abs(problem.repeat(2 * MANY, few)), axis=None)
+    independent: bool | None = problem.arguments.one_by_one or None
     if samples > 1 and not independent:  # Move half the samples, and see if the others stay.
         moving = np.array([rng.permutation(samples) < samples // 2 for _ in range(4)])[..., None]
         moves = np.where(problem.size > 0, problem.size, 0.1) * rng.uniform(-TOP, TOP, (samples, n))
@@ -134,7 +135,7 @@ def _examine(problem: Problem) -> tuple[dict[str, Any], float | None]:
         independent = not np.any(np.abs(changes) * [~moving, moving] > allowed)
     few &= few.cumsum() <= (1 if independent is False else 2)  # Else two at once would mislead.
 
-    axes = rng.permutation(n)[:ELEMENTS, None, None] == np.arange(n)
+    axes = rng.permutation(n)[:FEW, None, None] == np.arange(n)
     found = search(line := Line(problem, 1.0 * axes * few[:, None]))
     (doubts := Doubts(problem, np.ones(problem.y.shape, bool))).note_search(line, found)
     moved, clear = (found.rate > 0).any(-1), (found.error < RESOLVED * found.rate).any(-1)
@@ -144,8 +145,8 @@ def _examine(problem: Problem) -> tuple[dict[str, Any], float | None]:
     # Nudge all elements at once, by the steps that suited those few, in proportion to their sizes.
     steps = found.widths[found.steady_windows(1, PRECISE, 0)[0], np.arange(len(line.x))]
     unit = np.fmax(problem.size.mean(0 if n <= FEW_INPUTS else None), np.full(n, TINY))
-    width = within_bounds(problem, unit * np.median(steps / unit[line.entry[1]]))
-    a = width * random_moves(problem, rng, NUDGES)
+    width = within_bounds(problem, unit * np.median(steps / unit[line.column]))
+    a = width * random_moves(problem, rng, MANY)
     b = a * rng.choice([-1, 1], a.shape)
     along_a, along_b, between = (probe_pairs(problem, u) for u in (a, b, (a + b) / 2))
     layouts = [(side.shapes, side.is_complex) for side in (problem.inputs, problem.outputs)]

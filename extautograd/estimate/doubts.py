@@ -25,7 +25,7 @@ class Doubts:
         broken = (found.kink | ~np.isnan(found.other)) & self.used[line.sample]
         if broken.any() and not self.said:
             at = tuple(np.argwhere(broken)[0])
-            element = self.problem.element(*(index[at[0]] for index in line.entry))
+            element = self.problem.element(line.sample[at[0]], line.column[at[0]])
             if found.kink[at]:
                 self.said["kink"] = (
                     f"{self.name} has a kink or a jump at {element}, and so no derivative there. "
@@ -43,7 +43,7 @@ class Doubts:
 
     def note_audit(self, audit: Audit, missed: np.ndarray) -> None:
         if (errors := audit.relative_error()).max() > RESOLVED:
-            element = self.problem.element(s := errors.argmax(), audit.errors[s].argmax())
+            element = self.problem.element(s := errors.argmax(), audit.by_entry[s].argmax())
             self.said["error bar"] = (
                 f"The slope of {self.name} along {element} is lost in noise, or in jumps: its "
                 f"error bar is {min(errors[s], 9.99):.0%} of the gradient's size. Near an optimum "
@@ -59,10 +59,12 @@ class Doubts:
     def warn(self, columns: np.ndarray, rounded: bool, given: bool) -> None:
         """Say the first doubt. A zero is one too, if a given step or rounding may have made it."""
         problem, name, zeros = self.problem, self.name, []
+        # First, an element that moved nothing. For an exact function, that is only unused.
         idle = ~self.moving[:, columns] & self.used.any(1, keepdims=True) & (rounded or given)
         for sample, j in np.argwhere(idle)[:1]:
             zeros.append(f"{problem.element(sample, columns[j])} changed the output")
-        # An output may well depend only on elements that were not probed.
+        # Then an output array that nothing moved, or among a few outputs a single number. That is
+        # suspect only if all the inputs were probed.
         whole = idle.shape == problem.x.shape and problem.positions == [*problem.arguments.bounds]
         for i, own in enumerate(problem.outputs.columns if whole else [slice(None)]):
             moved, y = problem.moved[:, own], problem.y[:, own]

@@ -32,6 +32,7 @@ class Estimator(Wrapper):
 
     _method: ClassVar[str]  # The public function that makes it, for messages.
     _apply: ClassVar[Callable[..., Any]]  # From `function_named`, so that its node has a name.
+    _repeats_from_result = True
 
     def __init__(self, fn: ArrayFunction, settings: Mapping[str, Any], **own: Any) -> None:
         """`own` are the keywords that the other wrappers lack."""
@@ -64,10 +65,10 @@ class Estimator(Wrapper):
         self._settings = replace(self._settings, executor=executor)
 
     def _multiply(self, problem: Problem, product: Product, memory: Any, again: bool) -> Any:
-        """Add the Jacobian's terms to `product`, starting from `memory`.
+        """Add the Jacobian's terms to `product`, starting from `memory`, and return a new memory.
 
-        Returns two memories: the one for the wrapper's next call, and the one that a second
-        backward of this call gets, with `again` set, to give the same result.
+        A second backward of a call has `again` set. It gets the memory that the first began with,
+        or the one that it returned if `_repeats_from_result`, and must give the same result.
         """
         raise NotImplementedError
 
@@ -112,20 +113,20 @@ class Call(OutsideCall):
         self.results[arguments.digest()], self.form = result, result.form
         return output_tensors(result.outputs, args)
 
-    keep = staticmethod(Layout.of)
+    def keep(self, output: Any) -> Layout:
+        return Layout.of(output)
 
     def pull_back(self, needed: Sequence[bool], grads: Any, point: Sequence[Any]) -> Any:
         return self._derivatives(point, needed, grads, reverse=True)
 
     def push_forward(self, tangents: Sequence[Any], point: Sequence[Any]) -> Any:
-        given = [t is not None for t in tangents]
         # torch gives a constant a tangent of zeros. If all are, they still tell the shapes.
-        moving = [t is not None and to_array(t).any() for t in tangents]
-        moving = moving if any(moving) else given
+        moving = [t is not None and bool(to_array(t).any()) for t in tangents]
+        moving = moving if any(moving) else [t is not None for t in tangents]
         return self._derivatives(point, moving, tangents, reverse=False)
 
     def _derivatives(self, point: Any, chosen: Any, vectors: Any, reverse: bool) -> Any:
-        """The gradients of the `chosen` arguments, or else the tangents of the outputs."""
+        """The gradients of the `chosen` arguments, or the tangents of the outputs after them."""
         args, k = point[: len(chosen)], self.settings.batch_dims
         inputs, outputs = Joined(args, chosen, k), Joined(point[len(args) :], None, k)
         source, target = (outputs, inputs) if reverse else (inputs, outputs)
@@ -144,10 +145,11 @@ class Call(OutsideCall):
         draw, memory = self.repeats.get(key, (wrapper._draws, wrapper._memory))
         problem = Problem(self, arguments, np.flatnonzero(chosen).tolist(), draw)
         with problem.bar, np.errstate(all="ignore"):  # Probes meet NaN and 0 / 0, which are masked.
-            for_next, for_repeat = wrapper._multiply(problem, product, memory, key in self.repeats)
+            memory = memory if memory and memory.form[:3] == problem.form else None
+            new = wrapper._multiply(problem, product, memory, key in self.repeats)
         if key not in self.repeats:
-            wrapper._draws, wrapper._memory = draw + 1, for_next
-            self.repeats[key] = draw, for_repeat
+            wrapper._draws, wrapper._memory = draw + 1, new
+            self.repeats[key] = draw, new if wrapper._repeats_from_result else memory
 
 
 def problem_at(wrapper: Estimator, args: Any, keywords: Any, all_tensors: bool) -> Problem:

@@ -68,10 +68,10 @@ class FiniteDifferenceWrapper(Estimator, kind="finite_difference"):
     """What `finite_difference` returns."""
 
     _method, _apply = "finite_difference", function_named("FiniteDifference")
+    _repeats_from_result = False  # A search gives better slopes than the steps that it leaves.
 
     def _multiply(self, problem: Problem, product: Product, memory: Any, again: bool) -> Any:
-        # From the same memory, the same probes follow.
-        return Columns(problem, product).fill(problem.given(), memory), memory
+        return Columns(problem, product).fill(problem.given_lengths(), memory)
 
     def estimate(self, /, *args: Any, **keywords: Any) -> Estimate:
         """The `.jacobian` at these arguments, its `.error`, the `.step`, and the `.calls` spent.

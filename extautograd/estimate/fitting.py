@@ -16,12 +16,11 @@ from extautograd.core.call import function_named
 from extautograd.core.flat import Flattening
 from extautograd.estimate import stand_in
 from extautograd.estimate.estimator import Estimator
-from extautograd.estimate.problem import Problem
+from extautograd.estimate.problem import FEW, MANY, Problem
 from extautograd.estimate.product import Product
-from extautograd.estimate.stand_in import GOOD, Observations, StandIn
-from extautograd.estimate.widths import Widths, probe_pairs, random_moves, slide
+from extautograd.estimate.stand_in import GOOD, PROGRESS, Observations, StandIn
+from extautograd.estimate.widths import ROUGH, Widths, probe_pairs, random_moves, slide
 
-TESTS, RETESTS = 4, 32  # The pairs that test the stand-in at each step, and that confirm a failure.
 # A miss of 0.05 is an error of about 30%. That much is allowed beyond what noise explains, but past
 # USELESS the gradients are little better than a guess, whatever the cause.
 ALLOWED, USELESS = 0.05, 0.7
@@ -55,12 +54,14 @@ class FittedSurrogate(Estimator, kind="fitted surrogate"):
     def _from_dict(self, fields: dict[str, Any]) -> None:
         fit = fields.pop("fit")
         super()._from_dict(fields)
-        self._memory = fit and Fit(*fit[:2], Observations(*fit[2]), StandIn(*fit[3]), *fit[4:])
+        if fit:
+            self._memory = Fit(fit[0], fit[1], Observations(*fit[2]), StandIn(*fit[3]), *fit[4:])
 
     def _multiply(self, problem: Problem, product: Product, fit: Any, again: bool) -> Any:
         fitter = _Fitter(problem, product)
         fit = fit if again else fitter.updated(fit)
-        noise = fit.ranges.scatter  # The audit of the widths has measured how much is only noise.
+        # Noise adds its square to a miss. A sample has few pairs, so its own miss varies more.
+        noise = fit.ranges.scatter
         misses = fit.miss > min(ALLOWED + noise**2, USELESS) or fit.miss_by_sample > ALLOWED + noise
         if misses or not fit.probes.change.any():
             problem.warn(
@@ -69,14 +70,14 @@ class FittedSurrogate(Estimator, kind="fitted surrogate"):
                 f"its gradients are not to be trusted: {problem.name} is flat, or mostly noise, or "
                 f"too intricate. {_ADVICE}",
             )
-        else:
-            fitter.widths.warn_if_rough(fit.ranges, USELESS)  # A fit averages much noise away.
+        else:  # A fit averages noise away, so only a bias that stands out from it counts.
+            fitter.widths.warn_if_rough(fit.ranges, np.clip(0.75 * noise, ROUGH, USELESS))
         at = problem.x / fit.unit, fitter.context
         if product.reverse:
             product.total += fit.model.pull_back(*at, product.vector) / fit.unit
         else:
             product.total += fit.model.push_forward(*at, product.vector / fit.unit)
-        return fit, fit
+        return fit
 
 
 class _Fitter:
@@ -90,7 +91,7 @@ class _Fitter:
                 f"stand-in to. If there are several samples, pass batch_dims=. {_ADVICE}"
             )
         self.problem, self.rng = problem, problem.rng()
-        self.widths = Widths(problem, product, np.isnan(problem.given()[0]))
+        self.widths = Widths(problem, product, np.isnan(problem.given_lengths()[0]))
         # The tensors that are not probed tell the model which sample is which.
         others = [widened(a) for i, a in arguments.arrays.items() if i not in problem.positions]
         others = others or [np.zeros((*arguments.batch, 0))]
@@ -99,7 +100,7 @@ class _Fitter:
         self.samples: list[int] = []  # The sample of each new pair.
         self.form = *problem.form, self.context.shape[1]
         # The pairs for a first fit, which has n unknowns for each output, and the pairs to keep.
-        self.fewest, self.most = max(2 * n, RETESTS), max(8 * n, KEPT)
+        self.fewest, self.most = max(2 * n, 2 * MANY), max(8 * n, KEPT)
 
     def updated(self, old: Fit | None) -> Fit:
         """A fit that has predicted new pairs at this `x`, or else the best new one."""
@@ -107,12 +108,13 @@ class _Fitter:
         ranges = self.widths.renewed(old.ranges if old else None)
         table = self.widths.table(ranges)
         unit, enough = old.unit if old else table.max(0), GOOD
-        fresh = self._probe(table, unit, TESTS if old else self.fewest)
+        fresh = self._probe(table, unit, FEW if old else self.fewest)
         if old:
-            # Even a nearly exact fit must stay so, or a small entry of its gradient could go wrong.
+            # A test may miss by half as much again by chance. But a nearly exact fit must stay so,
+            # or a small entry of its gradient could go wrong.
             enough = min(1.5 * old.miss + min(GOOD, 30 * old.miss + 1e-9), old.miss + ALLOWED)
             if old.model.miss(fresh, weights) > enough:
-                fresh = fresh.then(self._probe(table, unit, RETESTS))
+                fresh = fresh.then(self._probe(table, unit, 2 * MANY))
             if old.model.miss(fresh, weights) <= enough:
                 kept = old.probes.then(fresh).rows(np.s_[-self.most :])
                 return old._replace(probes=kept, ranges=ranges)
@@ -125,7 +127,7 @@ class _Fitter:
             model, miss = stand_in.fit(kept, unseen, weights, self.rng)
             if old and miss > 2 * enough:  # The old pairs no longer describe `fn` at this `x`.
                 return self.updated(None)
-            stalled = count >= 2 * self.fewest and miss > 0.85 * before
+            stalled = count >= 2 * self.fewest and miss > PROGRESS * before
             calls_left = self.problem.settings.max_calls - self.problem.calls
             if miss <= enough or stalled or 2 * count > min(self.most, calls_left):
                 samples = np.array(self.samples[-count // 4 :])

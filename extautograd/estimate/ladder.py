@@ -98,19 +98,19 @@ class Choice:
         risen = self.errors > CLEAR * np.fmin.accumulate(margin)
         self.agrees = ~np.logical_or.accumulate(outside | risen)
         self.best = np.where(self.agrees, self.errors, np.inf).argmin(0)
-        chosen = map(self.at, (self.slopes, self.errors, self.noises, rates, fits.width))
-        self.slope, self.error, self.noise, self.rate, self.width = chosen
+        self.slope, self.error = self.at(self.slopes), self.at(self.errors)
+        self.noise, self.rate, self.width = map(self.at, (self.noises, rates, fits.width))
 
         # One central difference errs by noise and by curvature, which only grows past the best.
         truncation = np.abs(parabola - self.slope) - fits.gain[:, 1] * self.noises / 2
         off = BAR / 2**0.5 * noises[:, 1] / fits.width + np.maximum(truncation, 0)
         self.pair_errors = np.maximum(off, np.maximum.accumulate(off * (fits.width > self.width)))
 
-    def at(self, field: np.ndarray, window: np.ndarray | None = None) -> np.ndarray:
+    def at(self, field: Any, window: np.ndarray | None = None) -> np.ndarray:
         """For each row and output, the value in one `window`, or else in the best."""
         return np.take_along_axis(field, (self.best if window is None else window)[None], 0)[0]
 
-    def leaps(self) -> np.ndarray:
+    def leaps(self) -> Any:
         """Whether the noise somewhere grows faster than curvature can make it grow."""
         return (self.noises[1:] > CLEAR * RATIO ** (DEGREE + 1) * self.noises[:-1]).any(0)
 

@@ -1,6 +1,7 @@
 """`fn` along lines through `x`, which is all that the ladder and a central difference need."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,21 +12,24 @@ from extautograd.estimate.problem import STRAY, Problem
 class Line:
     """A *row* is one sample moving along one of `directions (lines, samples, n)` that is not 0.
 
-    One call of `fn` may serve all the samples of a line. `given` says that the user set the steps.
+    One call of `fn` may serve all the samples of a line. `user_set` says who chose the steps.
     """
 
-    def __init__(self, problem: Problem, directions: np.ndarray, given: bool = False) -> None:
-        self.problem, self.directions, self.given = problem, directions, given
-        self.index, self.sample = self.rows = np.nonzero(directions.any(-1))
+    def __init__(self, problem: Problem, directions: np.ndarray, user_set: bool = False) -> None:
+        self.problem, self.directions, self.user_set = problem, directions, user_set
+        self.index, self.sample = np.nonzero(directions.any(-1))
+        self.rows = self.index, self.sample
         u, self.y = directions[self.rows], problem.y[self.sample]
-        down, up = problem.rooms(given)[:, self.sample]
+        down, up = problem.rooms(user_set)[:, self.sample]
         # How far each row may go each way, and how far a pair of probes may.
         ways = np.where(u > 0, [down, up], [up, down]) / np.abs(u)
         self.below, self.above = np.fmin.reduce(ways, axis=-1)
         self.room = np.maximum(self.below, self.above) / RATIO**0.5
         self.size = np.where(u != 0, problem.size[self.sample], 0).max(-1)
+        self.scale = np.where(self.size > 0, self.size, 1)
         # The entry of `x` that a row moves, and its value. That is 0 for a row that moves several.
-        self.entry = self.sample, np.abs(u).argmax(-1)
+        self.column = np.abs(u).argmax(-1)
+        self.entry = self.sample, self.column
         self.x = problem.x[self.entry] * (np.abs(u).sum(-1) == 1)
 
     def table(self, values: np.ndarray, fill: float = 0) -> np.ndarray:
@@ -46,17 +50,18 @@ class Line:
         An offset of NaN is not probed. The changes are NaN there, and where `fn` failed.
         """
         offsets = offsets.reshape(-1, len(self.x))
-        return self._rounded(offsets), self.problem.evaluate(self._moves(offsets))[:, *self.rows]
+        changes = self.problem.evaluate(self._moves(offsets))
+        return self._rounded(offsets), changes[:, self.index, self.sample]
 
     def difference(self, step: np.ndarray | float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The parabola through x and a pair of probes, `(rows, outputs)`. NaN if they keep failing.
 
         Returns its slope, its quadratic term at `step`, and the slope's error for a unit of noise.
         """
-        offsets, retries = self.around(step), 0 if self.given else STRAY
+        offsets, retries = self.around(step), 0 if self.user_set else STRAY
         share, changes = self.problem.evaluate_pairs(self._moves(offsets), retries)
         a, b = self._rounded(offsets * share[self.rows])[..., None]
-        f_a, f_b = changes[:, *self.rows]
+        f_a, f_b = changes[:, self.index, self.sample]
         w_a, w_b = b / (b - a) / a, a / (a - b) / b
         return w_a * f_a + w_b * f_b, (f_a - f_b * a / b) * a / (a - b), np.hypot(w_a, w_b)
 
@@ -68,9 +73,9 @@ class Line:
 
 
 def along_axes(
-    problem: Problem, columns: np.ndarray, samples: np.ndarray, probes: int = 2, given: bool = False
+    problem: Problem, columns: Any, samples: np.ndarray, probes: int = 2, user_set: bool = False
 ) -> Iterator[Line]:
     """A line for each of these `columns` of `x`, in the `samples` that are True, in blocks."""
     for block in problem.blocks(columns if samples.any() else [], probes):
         axes = block[:, None, None] == np.arange(problem.x.shape[1])
-        yield Line(problem, 1.0 * (axes & samples[:, None]), given)
+        yield Line(problem, 1.0 * (axes & samples[:, None]), user_set)

@@ -17,10 +17,8 @@ from extautograd.estimate.arguments import Arguments
 BLOCK = 2**15  # Work is done on about this many numbers at once, which bounds the memory.
 PATIENCE = 3.0  # Work that ends sooner than this, in seconds, shows no progress bar.
 SMALL = 0.01  # An input below this size, such as a capacitance in farads, keeps its sign.
-# A pair that fails is tried again. The first few tries barely shorten it, in case a solver did not
-# converge there. Later ones retreat from the edge of the domain.
-STRAY, RETREAT = 7, 15
-REPEATS = 16  # The calls at x itself that tell a random function from one that has changed.
+FEW, MANY = 4, 16  # The samples or probes for a quick look, and for a statistic.
+STRAY = 7  # The times that a pair is tried again right beside, in case a solver did not converge.
 SAME = 1e-3  # A solver that starts from its last result may repeat a value only to this share.
 
 
@@ -82,10 +80,10 @@ class Problem:
         share = np.ones(active.shape)
         for retry in range(retries):
             if (failed := active & np.isnan(changes[..., 0]).any(0)).any():
-                share[failed] *= 0.99 if retry < STRAY else 0.25
+                share[failed] *= 0.99 if retry < STRAY else 0.25  # Retreat from the domain's edge.
                 again = self.evaluate(moves * np.where(failed, share, np.nan)[..., None])
                 changes[:, failed] = again[:, failed]
-        # Probes that all agree far better with each other than with `y` cast doubt on `y`.
+        # If both probes of every pair changed an output alike, it may be `y` that has shifted.
         beside = np.abs(changes[0] + changes[1]) > 10 * np.abs(changes[0] - changes[1])
         self.require_unchanged((beside | ~active[..., None]).all(0).any(-1) & active.any(0))
         return share, changes
@@ -103,7 +101,7 @@ class Problem:
         suspects = suspects & (suspects.cumsum() == 1 if self.arguments.one_by_one else True)
         shift = np.abs(self.repeat(1, suspects)).max()
         if shift > max(SAME * np.abs(self.y[suspects]).max(), 10 * wrapper._scatter):
-            scatter = np.ptp(self.repeat(REPEATS, suspects), axis=0).max()
+            scatter = np.ptp(self.repeat(MANY, suspects), axis=0).max()
             if shift > 10 * scatter:
                 raise RuntimeError(
                     f"{self.name} no longer gives the value that it gave in forward. Something "
@@ -138,7 +136,7 @@ class Problem:
                 f"{self.settings.max_calls:,}. {advice} Or raise max_calls."
             )
 
-    def given(self) -> np.ndarray:
+    def given_lengths(self) -> np.ndarray:
         """The user's step or width, as a table like `x`, with NaN where there is none."""
         name = self.wrapper._length
         lengths = self.arguments.lengths(self.wrapper._own.get(name), name)
@@ -151,11 +149,11 @@ class Problem:
             )
         return table
 
-    def rooms(self, any_sign: bool = False) -> np.ndarray:
-        """How far each entry of `x` may move down, and up."""
+    def rooms(self, user_set: bool = False) -> np.ndarray:
+        """How far each entry of `x` may move down, and up. A `user_set` step may cross zero."""
         rooms = np.array([self.x - self.low, self.high - self.x], float)
         towards_zero = np.array([self.x > 0, self.x < 0]) & (rooms[::-1] > SMALL)
-        keeps_sign = towards_zero & (self.size > 0) & (self.size < SMALL) & (not any_sign)
+        keeps_sign = towards_zero & (self.size > 0) & (self.size < SMALL) & (not user_set)
         return np.where(keeps_sign, np.minimum(rooms, self.size / 2), rooms)
 
     def turned_inward(self, move: np.ndarray) -> np.ndarray:
@@ -174,7 +172,7 @@ class Problem:
         """The same numbers for the same draw, so that a second backward can repeat them."""
         return np.random.default_rng([self.wrapper._entropy, self.draw, stream])
 
-    def element(self, sample: int, column: int) -> str:
+    def element(self, sample: Any, column: Any) -> str:
         """What a message calls `x[sample, column]`."""
         return self.inputs.element(list(map(self.arguments.label, self.positions)), column, sample)
 

@@ -35,9 +35,9 @@ class Slopes(NamedTuple):
     noise: np.ndarray
     pair_errors: np.ndarray  # (windows, rows, outputs). That of a central difference at each width.
 
-    def steady_windows(self, weights: Any, noise: float, bias: float) -> np.ndarray:
-        """The narrowest window in which a central difference errs by less than `noise`, and the
-        widest in which it errs by less than `bias`. Failing that, the widest of the best.
+    def steady_windows(self, weights: Any, narrow: float, wide: float) -> np.ndarray:
+        """The narrowest window in which a central difference errs by less than `narrow`, and the
+        widest in which it errs by less than `wide`. Failing that, the best.
 
         That is relative to a sum of the outputs with `weights`. With None, each counts alike.
         """
@@ -46,8 +46,10 @@ class Slopes(NamedTuple):
         weights = np.where((weights * self.rate).any(-1, keepdims=True), weights, 1)
         errors = np.nansum(weights * self.pair_errors, -1) / (weights * self.rate).sum(-1)
         errors = np.where(np.isnan(self.widths), np.inf, np.fmax(errors, 0))
-        last = len(errors) - 1 - (errors <= np.maximum(1.5 * errors.min(0), bias))[::-1].argmax(0)
-        return np.array([np.where(errors.min(0) <= noise, (errors <= noise).argmax(0), last), last])
+        least = errors.min(0) * np.where(errors.min(0) > STEADY, 1.5, 1)  # If rough, err on wide.
+        last = len(errors) - 1 - (errors <= np.maximum(least, wide))[::-1].argmax(0)
+        first = np.where(least <= narrow, (errors <= narrow).argmax(0), last)
+        return np.array([first, last])
 
 
 def search(line: Line, reach: float = TOP, slides: bool = False) -> Slopes:
@@ -58,19 +60,21 @@ def search(line: Line, reach: float = TOP, slides: bool = False) -> Slopes:
     offsets, changes, fits = _climb(line, reach)
     quantum = _quantum(line, offsets, changes, fits)
     floor = quantum / 12**0.5  # The standard deviation of the errors that such rounding leaves.
-    near = trend = best = Choice(fits, floor)
+    near = best = Choice(fits, floor)  # `near` has the slope between any jumps,
+    other = np.full(near.slope.shape, np.nan)
     if (hidden := _hidden_noise(line, near)).any():
-        trend = Choice(fits, np.maximum(floor, hidden))
-        # The trend is used if there is one. An angle that wraps has none.
-        best = Choice(fits, np.maximum(floor, hidden * (trend.error < np.abs(trend.slope))))
-    other = np.where(best.slope == near.slope, trend.slope, near.slope)
-    other[(hidden == 0) | (trend.error <= STEADY * np.abs(trend.slope))] = np.nan
+        trend = Choice(fits, np.maximum(floor, hidden))  # and `trend` the one across them.
+        precise = trend.error <= STEADY * np.abs(trend.slope)
+        # A rough trend casts doubt only on a slope that holds over a tiny part of x's own size.
+        doubtful = (hidden > 0) & ~precise & (near.width < STEADY * line.scale[:, None])
+        used = precise | (doubtful & (trend.error < np.abs(trend.slope)))
+        best = Choice(fits, np.maximum(floor, hidden * used))
+        other[doubtful] = np.where(used, near.slope, trend.slope)[doubtful]
     sides, moved = best.kink_slope(), best.rate > 0
     kink, error = ~np.isnan(sides), np.fmax(best.error, np.abs(other - best.slope))
     slid = slides & best.resolved & (fits.width > np.minimum(line.below, line.above)[:, None])
-    pair_errors = (
-        best.pair_errors + slid * BAR * np.maximum(fits.bend - BAR * best.noises, 0) / fits.width
-    )
+    bend = BAR * np.maximum(fits.bend - BAR * best.noises, 0) / fits.width
+    pair_errors = best.pair_errors + slid * bend
     noises = (np.where(moved, field, 0) for field in (error, best.noise, pair_errors))
     slope, widths = np.where(kink, sides, best.slope), fits.width[..., 0]
     return Slopes(slope, best.rate, quantum, kink, other, widths, *noises)
@@ -78,10 +82,9 @@ def search(line: Line, reach: float = TOP, slides: bool = False) -> Slopes:
 
 def _climb(line: Line, reach: float) -> tuple[np.ndarray, np.ndarray, Fits]:
     """The offsets of all the probes, the changes that they made, and the fits to those."""
-    size = np.where(line.size > 0, line.size, 1)
-    least = np.where(line.size > 0, 2 * np.finfo(line.x.dtype).eps * size, TINY)
-    most = np.minimum(reach * np.maximum(size, 1) * RATIO**0.5, line.room)
-    rungs = np.minimum(TOP * size, line.room) / RATIO ** np.arange(RUNGS)[:, None]
+    least = np.where(line.size > 0, 2 * np.finfo(line.x.dtype).eps * line.size, TINY)
+    most = np.minimum(reach * np.maximum(line.scale, 1) * RATIO**0.5, line.room)
+    rungs = np.minimum(TOP * line.scale, line.room) / RATIO ** np.arange(RUNGS)[:, None]
     foot, top, more, rounds = rungs[-1], rungs[0], RATIO ** np.c_[1 : MORE_RUNGS + 1], []
     while not np.isnan(rungs).all():
         rungs = np.where((least <= rungs) & (rungs <= most), rungs, np.nan)
@@ -90,7 +93,8 @@ def _climb(line: Line, reach: float) -> tuple[np.ndarray, np.ndarray, Fits]:
         fits, failed = fit(offsets, changes, line.y, line.problem.eps), np.isnan(changes[..., 0])
         near = Choice(fits, 0)
         # A failure at the foot may be the edge of the domain, and one at the top ends the climb.
-        inward = _needs_finer(line, near) | (failed & (np.abs(offsets) < RATIO * foot)).any(0)
+        inward = _needs_finer(line, near, tied=(changes == 0).any(0))
+        inward |= (failed & (np.abs(offsets) < RATIO * foot)).any(0)
         outward = _needs_wider(near) & (top < RATIO * np.fmax.reduce(fits.width[..., 0]))
         rungs = np.where(outward & (RATIO * top <= most), np.maximum(top, TINY) * more, np.nan)
         rungs = np.where(inward & (RATIO * least < foot), foot / more, rungs)
@@ -101,7 +105,7 @@ def _climb(line: Line, reach: float) -> tuple[np.ndarray, np.ndarray, Fits]:
     return offsets, changes, fits
 
 
-def _needs_finer(line: Line, near: Choice) -> np.ndarray:
+def _needs_finer(line: Line, near: Choice, tied: np.ndarray) -> np.ndarray:
     """The rows in which what looks like noise in the narrowest windows may be a finer feature."""
     fits, at_zero = near.fits, line.size[:, None] == 0
     misfit, further = fits.misfit[:2, 0].max(0), fits.misfit[:4, 0].max(0)
@@ -110,7 +114,7 @@ def _needs_finer(line: Line, near: Choice) -> np.ndarray:
     # At 0 the scale is unknown. A trend or a parabola that dwarfs `y` may hide all else.
     change = fits.rate[0] * fits.width[0]
     swamped = at_zero & np.where(line.y != 0, change > np.abs(line.y), fits.bend[0] > change / 2)
-    return ((~(misfit <= CLEAR * fits.rounding[0]) & suspect) | swamped).any(-1)
+    return ((~(misfit <= CLEAR * fits.rounding[0]) & suspect & ~tied) | swamped).any(-1)
 
 
 def _needs_wider(near: Choice) -> np.ndarray:
@@ -140,7 +144,7 @@ def _hidden_noise(line: Line, near: Choice) -> np.ndarray:
     """For an output whose wider windows have another slope because it jumps, their noise. Else 0.
 
     A kink or a ripple gives another slope too, but leaves the near one right. So does a lone jump,
-    which is why it takes two, unless a wider window plainly contradicts the near one.
+    so it takes two signs: a jump in each half, or one and a window that contradicts the near one.
     """
     widths = near.fits.width
     gap = np.abs(near.slopes - near.slope) * (widths > near.width) - APART * near.error
@@ -163,7 +167,9 @@ def _halves_that_jump(line: Line, near: Choice, output: Any, reach: np.ndarray) 
     """
     at, reach = (np.arange(len(reach)), output), np.where(reach < np.inf, reach, np.nan)
     finest = np.maximum(near.width[at] / CLEAR, PRECISE * reach)
-    stop = np.array([-np.minimum(reach, line.below), np.minimum(reach, line.above)])
+    # Curvature can hide a jump in the whole interval, so a small one around x is tried too.
+    reaches = np.array([reach, reach / RATIO**3])
+    stop = np.array([-np.minimum(reaches, line.below), np.minimum(reaches, line.above)])
     start, jumps, sizes = np.array([stop.mean(0)] * 2), np.zeros(stop.shape, bool), []
     while not np.isnan(start).all():
         offsets, changes = line.probe(edges := np.linspace(start, stop, PIECES + 1))
@@ -178,4 +184,4 @@ def _halves_that_jump(line: Line, near: Choice, output: Any, reach: np.ndarray) 
         stays = (np.abs(np.log2(size / sizes[-2:][0])) < 1) & (size < CLEAR * sizes[0])
         jumps |= matters & done & stays
         start[done | ~matters] = np.nan
-    return jumps.sum(0)
+    return jumps.any(1).sum(0)

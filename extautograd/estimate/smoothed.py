@@ -13,12 +13,10 @@ import numpy as np
 from extautograd.core.call import function_named
 from extautograd.core.wrapping import ArrayFunction
 from extautograd.estimate.estimator import Estimator
-from extautograd.estimate.problem import Problem
+from extautograd.estimate.problem import MANY, Problem
 from extautograd.estimate.product import Product
 from extautograd.estimate.settings import lists_shared_keywords, require_count
 from extautograd.estimate.widths import FEW_INPUTS, Widths, probe_pairs, within_bounds
-
-DIRECTIONS = 16
 
 
 @lists_shared_keywords
@@ -46,7 +44,7 @@ def smoothed(
     """
     if fn is None:
         return partial(smoothed, width=width, directions=directions, **settings)
-    require_count(directions := DIRECTIONS if directions is None else directions, "directions")
+    require_count(directions := MANY if directions is None else directions, "directions")
     return SmoothedWrapper(fn, settings, width=width, directions=directions)
 
 
@@ -56,7 +54,7 @@ class SmoothedWrapper(Estimator, kind="smoothed"):
     _method, _apply = "smoothed", function_named("Smoothed")
 
     def _multiply(self, problem: Problem, product: Product, ranges: Any, again: bool) -> Any:
-        width, count, rng = problem.given(), self._own["directions"], problem.rng()
+        width, count, rng = problem.given_lengths(), self._own["directions"], problem.rng()
         (samples, n), free = width.shape, np.isnan(width[0])
         problem.require_calls(2 * count * problem.arguments.cost, "Ask for fewer directions=.")
         widths = Widths(problem, product, free)
@@ -76,16 +74,17 @@ class SmoothedWrapper(Estimator, kind="smoothed"):
             row = rows[block, None, None]
             angles = 2 * np.pi / n * (row * np.arange(n) % n)
             u = signs * (row == np.arange(n) if axes else np.cos(angles) + np.sin(angles))
-            changes = probe_pairs(problem, lengths[block] * width * u, given=not free.any())
+            changes = probe_pairs(problem, lengths[block] * width * u, user_set=not free.any())
             product.add(changes / lengths[block], weights[block, None, None] * u / width)
 
-        if not (moved := problem.moved.any(-1)).all():
+        used = product.weights > 0
+        if (flat := used.any(-1) & ~(used & problem.moved).any(-1)).any():
             problem.warn(
                 "flat",
-                f"No probe of {problem.element(int(moved.argmin()), 0)}, or of any element beside "
+                f"No probe of {problem.element(flat.argmax(), 0)}, or of any element beside "
                 f"it, changed the output of {problem.name}. If {problem.name} is flat there, a "
                 "derivative of 0 is right. If it is not flat further out, pass a larger width=.",
             )
         elif ranges:
             widths.warn_if_rough(ranges)
-        return ranges, ranges
+        return ranges

@@ -13,7 +13,7 @@ from scipy.spatial.distance import cdist
 from extautograd.estimate.widths import norm
 
 BUMPS = 256  # The most, since a fit costs the cube of their number.
-WORTH_BUMPS = 0.8  # They must cut the miss to this share, since a matrix is safer away from probes.
+PROGRESS = 0.8  # Bumps, or more probes, must cut the miss to this share to be worth having.
 GOOD = 0.002  # A model that misses by less than this needs no more probes, and no bumps.
 RIDGES = 1e-10, 1e-4, 1e-2, 0.3  # Times the mean eigenvalue: from exact data to mostly noise.
 
@@ -75,8 +75,8 @@ class StandIn(NamedTuple):
 
 def miss(predicted: np.ndarray, found: np.ndarray, weights: np.ndarray) -> float:
     """0 if the slopes `(pairs, m)` are equal, 1 if they are unrelated, and 2 if opposite."""
-    error, *sizes = (norm(weights * table) for table in (predicted - found, predicted, found))
-    return float(error / (np.hypot(*sizes) or 1)) ** 2
+    error, a, b = (norm(weights * table) for table in (predicted - found, predicted, found))
+    return float(error / (np.hypot(a, b) or 1)) ** 2
 
 
 def fit(
@@ -100,7 +100,7 @@ def fit(
         for ridge in RIDGES:
             solution = vectors / (np.abs(values) + ridge * (values.mean() or 1)) @ along
             score = miss(held_out @ solution, unseen.per_length(unseen.change), weights)
-            if (score := score / (WORTH_BUMPS if len(own) else 1)) < least:
+            if (score := score / (PROGRESS if len(own) else 1)) < least:
                 best, least = blank._replace(weights=solution), score
         if least <= GOOD and not len(own):
             break

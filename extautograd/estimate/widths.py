@@ -17,16 +17,14 @@ import numpy as np
 from extautograd.estimate.estimator import LIFETIME, WARY
 from extautograd.estimate.ladder import RESOLVED
 from extautograd.estimate.line import Line
-from extautograd.estimate.problem import RETREAT, STRAY, Problem
+from extautograd.estimate.problem import FEW, MANY, STRAY, Problem
 from extautograd.estimate.product import Product
 from extautograd.estimate.search import RUNGS, STEADY, TINY, search
 
 FEW_INPUTS = 16  # Up to this many inputs a sample, each has a search of its own.
 ALIKE = 16  # Magnitudes that differ by more than this factor may be in different units.
-SAMPLES = 4  # The most samples that are searched in each group, if each costs calls of its own.
 REACH = 4  # The widest width, times max(|x|, 1). To see a trend, it must span several jumps.
 FURTHEST = 1.5 * 2**0.5  # In widths: the longest move, along the largest entry of a direction.
-AUDITS = 12  # The pairs that audit new widths. Remembered ones get a single pair.
 ROUGH = 0.4  # Past this disagreement between two widths, no slope can be seen.
 
 
@@ -34,20 +32,20 @@ def within_bounds(problem: Problem, width: np.ndarray) -> np.ndarray:
     return np.minimum(width, (problem.high - problem.low) / (2 * FURTHEST))
 
 
-def slide(problem: Problem, moves: np.ndarray, given: bool = False) -> np.ndarray:
+def slide(problem: Problem, moves: np.ndarray, user_set: bool = False) -> np.ndarray:
     """How far from `x` the middle of each pair must be, for both its probes to have room."""
-    down, up = problem.rooms(given)
+    down, up = problem.rooms(user_set)
     return np.clip(0, np.abs(moves) - down, up - np.abs(moves))
 
 
-def probe_pairs(problem: Problem, moves: np.ndarray, given: bool = False) -> np.ndarray:
+def probe_pairs(problem: Problem, moves: np.ndarray, user_set: bool = False) -> np.ndarray:
     """Half the difference of `fn` across each of `moves (pairs, samples, n)`, and 0 for no move.
 
-    A pair that fails is shortened, unless its width is `given`.
+    A pair that fails is shortened, unless its width is `user_set`.
     """
-    middle = np.where(moves.any(-1, keepdims=True), slide(problem, moves, given), np.nan)
+    middle = np.where(moves.any(-1, keepdims=True), slide(problem, moves, user_set), np.nan)
     both = np.array([middle + moves, middle - moves])
-    share, changes = problem.evaluate_pairs(both, STRAY if given else RETREAT)
+    share, changes = problem.evaluate_pairs(both, STRAY if user_set else 2 * STRAY)
     if np.any(np.isnan(changes[..., 0]) & moves.any(-1)):
         problem.refuse()
     return np.nan_to_num(changes[0] / 2 - changes[1] / 2, posinf=np.inf) / share[..., None]
@@ -59,7 +57,7 @@ def random_moves(problem: Problem, rng: np.random.Generator, count: int) -> np.n
     Lengths vary, since a fixed one would bias the slope of a staircase.
     """
     samples, n = problem.x.shape
-    each = min(samples, count if problem.arguments.one_by_one else max(count, ALIKE**2))
+    each = min(samples, count if problem.arguments.one_by_one else max(count, MANY**2))
     active = rng.permuted(np.tile(np.arange(samples) < each, (-(-count // each), 1)), axis=1)
     lengths = active * rng.uniform(0.5, 1.5, active.shape)
     return lengths[..., None] * rng.choice([-1, 1], (*active.shape, n))
@@ -90,22 +88,22 @@ class Widths:
         kind, ends = np.arange(len(free)), [c.stop for c in problem.inputs.columns]
         kind = kind if len(free) <= FEW_INPUTS else np.searchsorted(ends, kind, "right")
         level = np.ceil(np.log(np.maximum(problem.size, TINY)) / np.log(ALIKE)).astype(int)
-        self.group = np.where(free, 1000 * (kind + 1) + level, 0)
+        self.group = np.where(free, 1000 * (kind + 1) + level, 0)  # One key for both, or else 0.
         self.present = np.unique(self.group[:, free]).tolist()
 
     def renewed(self, old: Ranges | None) -> Ranges:
         """`old`, with any groups that it lacks. If it is None or fails the audit, new ranges."""
         problem = self.problem
-        old = old if old and old.form == problem.form and problem.draw < old.expires else None
+        old = old if old and problem.draw < old.expires and not self._has_woken(old) else None
         ranges = old or Ranges(problem.form, problem.draw + LIFETIME, {})
         if missing := [group for group in self.present if group not in ranges.groups]:
-            calls = len(missing) * 2 * RUNGS * min(problem.arguments.cost, SAMPLES) + 4 * AUDITS
+            calls = len(missing) * 2 * RUNGS * min(problem.arguments.cost, FEW) + 4 * MANY
             problem.require_calls(calls, "Give smoothed a width=.")
             problem.require_unchanged(np.ones(len(problem.x), bool))
             ranges = ranges._replace(groups=ranges.groups | self._search(missing))
         elif self._audited(ranges, 1).scatter <= 3 * ranges.scatter + STEADY:
             return ranges  # Else look again, since one pair may be unlucky, as on a slope of 0.
-        new = self._audited(ranges, AUDITS)
+        new = self._audited(ranges, MANY)
         if old and new.scatter > 1.5 * old.scatter + STEADY:
             return self.renewed(None)
         soon = problem.draw + WARY if new.bias > ROUGH else np.inf  # Its cause may pass.
@@ -113,7 +111,7 @@ class Widths:
 
     def table(self, ranges: Ranges) -> np.ndarray:
         """The width of each entry of `x`, such that all change the output about equally."""
-        table = np.array([ranges.groups[group] for group in self.present])
+        table = np.array([ranges.groups.get(group, (0, 0, 0)) for group in self.present])
         narrowest, widest, slope = table.T[:, np.searchsorted(self.present, self.group)]
         # Stay well inside every range, unless the noise needs a larger change than that makes.
         change = np.where(slope > 0, slope * widest, np.inf).min(1, keepdims=True) / ALIKE
@@ -141,7 +139,7 @@ class Widths:
             members = self.group == block[:, None, None]
             # A few samples of each group are enough: rank those that have members, at random.
             rank = np.argsort(np.argsort(-rng.uniform(1, 2, members.shape[:2]) * members.any(-1)))
-            members &= rank[..., None] < (SAMPLES if problem.arguments.one_by_one else ALIKE**2)
+            members &= rank[..., None] < (FEW if problem.arguments.one_by_one else MANY**2)
             moves = rng.choice([-REACH, REACH], problem.x.shape) * np.fmax(problem.size, 1)
             line = Line(problem, np.sign(problem.turned_inward(moves)) * members)
             found = search(line, REACH, slides=True)
@@ -154,6 +152,12 @@ class Widths:
                 slope = norm(slopes[own := line.index == i]) / own.sum() ** 0.5
                 ranges[group] = np.median(narrowest[own]), widest[own].min(), slope
         return ranges
+
+    def _has_woken(self, ranges: Ranges) -> np.bool_:
+        """Whether a group that had no slope now has one. The audit might not see it."""
+        idle = np.isin(self.group, [key for key, own in ranges.groups.items() if not own[2]])
+        moves = random_moves(self.problem, self.rng, len(idle)) * self.table(ranges) * idle
+        return idle.any() and np.any(self.weights * probe_pairs(self.problem, moves))
 
     def _audited(self, ranges: Ranges, pairs: int) -> Ranges:
         """`ranges`, with how this many new pairs compare with pairs half as wide."""

@@ -80,6 +80,7 @@ class FiniteDifference(Function):
             grad_x = np.empty((*grad_y.shape[:-1], len(f.x)))
             for j in range(len(f.x)):
                 grad_x[..., j] = grad_y @ column(f, f.x, f.h, j)
+            f.warn_if_flat(used=grad_y.any(tuple(range(grad_y.ndim - 1))))
             return f.inputs.unflatten(grad_x)
 
         # Rule runs it on plain tensors, and refuses to be differentiated.
@@ -93,6 +94,7 @@ class FiniteDifference(Function):
             dy = np.zeros((*dx.shape[:-1], ctx.outputs.size))
             for j in range(len(f.x)):
                 dy += dx[..., j, None] * column(f, f.x, f.h, j) if dx[..., j].any() else 0
+            f.warn_if_flat(used=np.ones(ctx.outputs.size, bool))
             return ctx.outputs.unflatten(dy)
 
         results = Rule(rule, "FiniteDifference", stacks=True)(tangents, wrapping.saved(ctx))
@@ -119,12 +121,13 @@ class _OnVectors:
     def __init__(self, ctx: Any, args: Sequence[Any], chosen: Sequence[bool]) -> None:
         self.fn, self.outputs, self.args = ctx.fn, ctx.outputs, args
         self.inputs, self.name = Joined(args, chosen), wrapping.name_of(ctx.fn)
-        given = {i: to_argument(_step_of(ctx.step, i)) for i in np.flatnonzero(chosen)}
+        given = {i: to_argument(_step_of(ctx.step, i)) for i, own in enumerate(chosen) if own}
         steps = [np.broadcast_to(h, args[i].shape) for i, h in given.items()]
         self.x, self.h = self.inputs.flatten(args), self.inputs.table.per_column(steps)[0]
         if not np.all(np.abs(self.x) + self.h > np.abs(self.x)):
             raise ValueError(f"An input is not finite, or its step is lost in rounding. {_ADVICE}")
-        self.warned, self.y = False, self(self.x)
+        self.idle, self.moved = False, np.zeros(self.outputs.size, bool)
+        self.y = self(self.x)
 
     def __call__(self, x: Vector) -> Vector:
         moved = zip(self.inputs.arrays(x), self.args, strict=True)
@@ -133,12 +136,17 @@ class _OnVectors:
         y = self.outputs.flatten(wrapping.output_arrays(result, self.name)[0])
         if not np.isfinite(y).all() or np.iscomplexobj(y):
             raise ValueError(f"{self.name} is not finite and real at a probe, {x}. {_ADVICE}")
-        if np.any(x != self.x) and np.array_equal(y, self.y) and not self.warned:
-            self.warned = True
-            message = f"A probe left {self.name} unchanged. It is flat, or it rounds. {_ADVICE}"
-            wrapping.counter_for(self.fn)("flat", message)
+        if np.any(x != self.x):
+            self.idle |= np.array_equal(y, self.y)
+            self.moved |= y != self.y
         return y
 
+    def warn_if_flat(self, used: np.ndarray) -> None:
+        """If some probe changed no output, or no probe changed one that is `used`."""
+        if self.idle or (self.moved.any() and used.any() and not self.moved[used].any()):
+            message = f"A probe left {self.name} unchanged. It is flat, or it rounds. {_ADVICE}"
+            wrapping.counter_for(self.fn)("flat", message)
 
-def _step_of(step: Any, position: Any) -> Any:
+
+def _step_of(step: Any, position: int) -> Any:
     return step.get(position) if isinstance(step, Mapping) else step

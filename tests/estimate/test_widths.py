@@ -1,5 +1,6 @@
 """The widths that `smoothed` and `surrogate` choose: right, or with a warning, and seldom both."""
 
+import io
 import zlib
 from collections import Counter
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import close, gradient, leaf, recording
+from PIL import Image
 from rough_families import FAMILIES, printed, tally
 from torch.func import jacrev
 
@@ -114,3 +116,47 @@ def test_few_directions_among_many_inputs_are_no_noisier_than_at_one_width():
     f = ea.smoothed(lambda x: np.sum((x - 1) ** 2), directions=50, seed=0)
     error = gradient(f, x.requires_grad_()) - 2 * (x - 1)
     assert error.norm() < 1.3 * (200 / 50) ** 0.5 * (2 * (x - 1)).norm()
+
+
+@both
+def test_an_element_that_starts_to_matter_gets_a_width_of_its_own(wrap):
+    f = wrap(lambda x: 100 * x[0] + 1e-3 * (x[0] > 0) * np.sin(20 * x[1]), seed=0)
+    gradient(f, leaf([-1.0, 0.7]))
+    assert gradient(f, leaf([1.0, 0.7]))[1] == pytest.approx(0.02 * np.cos(14), rel=0.05)
+
+
+@both
+def test_an_infinite_slope_at_a_bound_is_a_warning(wrap):
+    with pytest.warns(ea.EstimateWarning, match="No width gives"):
+        gradient(wrap(np.sqrt, bounds=(0, None), seed=0), leaf([0.0, 1.0]))
+
+
+@pytest.mark.parametrize(
+    "wrap", [ea.smoothed(width=1e-6), lambda fn: lambda x: ea.FiniteDifference.apply(fn, 1e-6, x)]
+)
+def test_a_rounded_output_is_not_hidden_by_one_that_the_loss_leaves_out(wrap):
+    with pytest.warns(ea.EstimateWarning, match="flat"):
+        gradient(lambda x: wrap(lambda x: (x, np.round(x, 3)))(x)[1], leaf(0.3))
+
+
+@both
+def test_a_formula_that_cancels_is_not_followed_along_one_tooth(wrap):
+    for x in np.geomspace(1e-9, 1e-6, 12):
+        close(gradient(wrap(lambda x: (np.exp(x) - 1) / x, seed=0), leaf(x)), 0.5, 0.1)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_codec_gets_a_stand_in_that_points_the_right_way_with_no_warning(seed):
+    def codec(pixels):
+        image = Image.fromarray(np.uint8(255 * pixels[::-1].reshape(16, 16) + 0.5))
+        image.save(file := io.BytesIO(), "JPEG", quality=30)
+        return np.asarray(Image.open(file)).ravel() / 255
+
+    rng = np.random.default_rng(seed)
+    x, rows = leaf(rng.uniform(0.05, 0.3, (8, 256))), np.linspace(0, 3, 16)
+    settings = {"batch_dims": 1, "vectorized": False, "bounds": (0, 1), "progress": False}
+    found = ea.diagnose(codec, x, seed=seed, **settings)
+    smooth = torch.tensor(np.outer(np.cos(rows), np.sin(rows)).ravel())  # JPEG keeps this much.
+    got = gradient(lambda x: found.recommended(x) * smooth, x)
+    assert found.method == "surrogate"
+    assert torch.cosine_similarity(got, smooth.flip(0)[None]).min() > 0.9
