@@ -10,7 +10,7 @@ from typing import Any
 project = html_title = "extautograd"
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx-mathjax-offline"]
 root_doc = "README"
-include_patterns = ["README.md", "docs/*.md", "notebooks/*.ipynb", "website/*.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "notebooks/*.ipynb", "website/*.md"]
 exclude_patterns = [".*", "build"]  # Not even to be searched for pages.
 html_theme = "furo"
 html_static_path = ["static"]
@@ -43,6 +43,7 @@ notebooks/*
 
 docs/*
 website/reference
+CHANGELOG
 ```
 """
 

@@ -37,7 +37,7 @@ class StepCache(NamedTuple):
         order = np.argsort(self.x, axis=0)
         known, steps = (np.take_along_axis(table, order, 0) for table in (self.x, self.steps))
         # A weak slope has a wide step, which would fail its neighbour. So a batch is cautious.
-        steps = percentile_filter(steps, 25, (min(1 + len(known) // 16, 9), 1))
+        steps = percentile_filter(steps, 15, (min(1 + len(known) // 32, 9), 1))
         above = np.transpose(list(map(np.searchsorted, known.T, x.T)))
         either = np.clip([above - 1, above], 0, len(known) - 1), np.arange(x.shape[1])
         gaps = np.abs(known[either] - x) / (np.abs(known[either]) + np.abs(x))
@@ -103,9 +103,7 @@ class Columns:
         for line in along_axes(problem, columns, samples, 2 * RUNGS):
             found = search(line)
             weights = product.weights[line.sample] if product.one_loss else None
-            # The narrowest good step. If nothing moved, the widest, to see when something does.
-            window = np.where(found.rate.any(-1), *found.steady_windows(weights, PRECISE, PRECISE))
-            at = window, np.arange(len(line.x))
+            at = found.steady_windows(weights, PRECISE, 0)[0], np.arange(len(line.x))
             step = steps[line.entry] = found.widths[at]
             audit.add(line, step, found.slope, found.rate, found.error, np.zeros_like(found.slope))
             self.doubts.note_search(line, found)

@@ -64,11 +64,9 @@ def search(line: Line, reach: float = TOP, slides: bool = False) -> Slopes:
     other = np.full(near.slope.shape, np.nan)
     if (hidden := _hidden_noise(line, near)).any():
         trend = Choice(fits, np.maximum(floor, hidden))  # and `trend` the one across them.
-        precise = trend.error <= STEADY * np.abs(trend.slope)
-        # A rough trend casts doubt only on a slope that holds over a tiny part of x's own size.
-        doubtful = (hidden > 0) & ~precise & (near.width < STEADY * line.scale[:, None])
-        used = precise | (doubtful & (trend.error < np.abs(trend.slope)))
+        used = trend.error < np.abs(trend.slope)  # An angle that wraps has no trend.
         best = Choice(fits, np.maximum(floor, hidden * used))
+        doubtful = (hidden > 0) & (trend.error > STEADY * np.abs(trend.slope))
         other[doubtful] = np.where(used, near.slope, trend.slope)[doubtful]
     sides, moved = best.kink_slope(), best.rate > 0
     kink, error = ~np.isnan(sides), np.fmax(best.error, np.abs(other - best.slope))
@@ -114,7 +112,8 @@ def _needs_finer(line: Line, near: Choice, tied: np.ndarray) -> np.ndarray:
     # At 0 the scale is unknown. A trend or a parabola that dwarfs `y` may hide all else.
     change = fits.rate[0] * fits.width[0]
     swamped = at_zero & np.where(line.y != 0, change > np.abs(line.y), fits.bend[0] > change / 2)
-    return ((~(misfit <= CLEAR * fits.rounding[0]) & suspect & ~tied) | swamped).any(-1)
+    noisy = (misfit > CLEAR * fits.rounding[0]) & ~tied
+    return ((noisy & suspect) | swamped | np.isnan(fits.width[0])).any(-1)
 
 
 def _needs_wider(near: Choice) -> np.ndarray:
@@ -144,7 +143,7 @@ def _hidden_noise(line: Line, near: Choice) -> np.ndarray:
     """For an output whose wider windows have another slope because it jumps, their noise. Else 0.
 
     A kink or a ripple gives another slope too, but leaves the near one right. So does a lone jump,
-    so it takes two signs: a jump in each half, or one and a window that contradicts the near one.
+    so it takes two signs: a jump in each half, or one and a contradiction of a narrow window.
     """
     widths = near.fits.width
     gap = np.abs(near.slopes - near.slope) * (widths > near.width) - APART * near.error
@@ -155,7 +154,8 @@ def _hidden_noise(line: Line, near: Choice) -> np.ndarray:
     window = np.minimum(differs.argmax(0) + 4, np.isfinite(widths).sum(0) - 1)
     reach = np.where(suspect, near.at(widths, window), np.inf)
     jumps = _halves_that_jump(line, near, reach.argmin(-1), reach.min(-1))[:, None]
-    return near.at(near.noises, window) * (suspect & (jumps + contradicts.any(0) >= 2))
+    signs = jumps + (contradicts.any(0) & (near.width < STEADY * line.scale[:, None]))
+    return near.at(near.noises, window) * (suspect & (signs >= 2))
 
 
 def _halves_that_jump(line: Line, near: Choice, output: Any, reach: np.ndarray) -> np.ndarray:

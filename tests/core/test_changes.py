@@ -70,7 +70,7 @@ def test_settings_in_a_keyword_and_what_forward_writes_there():
         gradient(lambda x: f(x, notes=notes) + f(2 * x, notes=notes), x),
         np.cos(0.5) + 2 * np.cos(1),
     )
-    close(float(notes["slope"]), torch.tensor(np.cos(1)), 1e-6)
+    assert notes["slope"] == np.cos(1)
 
 
 @pytest.mark.parametrize("first_call", [True, False])

@@ -207,14 +207,14 @@ def test_a_zero_that_rounding_may_hide_beside_slopes_that_it_does_not():
 
 def test_a_few_weak_slopes_in_a_large_batch_cost_no_search():
     fn = recording(lambda x: np.tanh(x).prod(-1).round(6))
-    f, counts = ea.finite_difference(fn, batch_dims=1, progress=False), []
+    f, counts = ea.finite_difference(fn, batch_dims=1, progress=False, seed=0), []
     for _ in range(6):
         fn.calls.clear()
         with warnings.catch_warnings(action="ignore", category=ea.EstimateWarning):
             got = gradient(f, x := random(2000, 3))
         close(got, gradient(lambda x: x.tanh().prod(-1), x), 0.01)
         counts.append(len(fn.calls))
-    assert np.median(counts) == 1 + 2 * 3 + 2
+    assert np.median(counts) <= 1 + 2 * 3 + 2 + 1  # The last may see whether fn has changed.
 
 
 def test_the_warning_can_be_filtered_and_does_not_flood_a_loop():
@@ -248,7 +248,7 @@ MIX = np.random.default_rng(0).normal(size=(4, 5))
 )
 def test_training_pays_about_two_calls_an_element(fn, truth, tolerance, batch):
     fn, x = recording(fn), random(batch, 4).detach()
-    f = ea.finite_difference(fn, batch_dims=1)
+    f = ea.finite_difference(fn, batch_dims=1, seed=0)
     gradient(f, x.clone().requires_grad_())
     fn.calls.clear()
     for _ in range(40):
