@@ -29,7 +29,8 @@ class StepCache(NamedTuple):
     x: np.ndarray  # (samples, n). Where the steps were found,
     steps: np.ndarray  # and the steps themselves, with NaN where there is none.
     noise: np.ndarray  # (m,). The noise in each output,
-    sizes: np.ndarray  # and the size of that output at the time.
+    sizes: np.ndarray  # the size of that output at the time,
+    bends: np.ndarray  # and its largest quadratic term over a step.
     most_error: float  # The relative error bar past which another search would do better.
 
     def steps_at(self, x: np.ndarray) -> np.ndarray:
@@ -87,7 +88,8 @@ class Columns:
         for line in along_axes(problem, columns, known):
             slope, quadratic, _ = line.difference(step := steps[line.entry])
             rate = np.abs(slope) + np.abs(quadratic) / step[:, None]
-            audit.add(line, step, slope, rate, np.zeros_like(slope), quadratic)
+            new_bend = quadratic * (np.abs(quadratic) > BAR * cache.bends)
+            audit.add(line, step, slope, rate, np.zeros_like(slope), new_bend)
             self.doubts.moving[line.entry] = rate.any(-1)
         # The noise may grow with the outputs, as that of printed digits does.
         noise = cache.noise * np.fmax(np.nan_to_num(np.abs(problem.y) / cache.sizes), 1)
@@ -99,7 +101,7 @@ class Columns:
         problem, product, audit = self.problem, self.product, Audit(self.problem, self.product)
         problem.require_unchanged(samples)
         steps = old.steps_at(problem.x) if old else np.full(problem.x.shape, np.nan)
-        noise, sizes = np.zeros((2, *problem.y.shape))
+        noise, sizes, bends = seen = np.zeros((3, *problem.y.shape))
         for line in along_axes(problem, columns, samples, 2 * RUNGS):
             found = search(line)
             weights = product.weights[line.sample] if product.one_loss else None
@@ -110,6 +112,7 @@ class Columns:
             # To the audit, the truncation error at the step is noise too.
             np.maximum.at(noise, line.sample, found.pair_errors[at] * step[:, None] / BAR)
             np.maximum.at(sizes, line.sample, np.abs(line.y) + found.rate * step[:, None])
+            np.maximum.at(bends, line.sample, found.bends[at])
             if self.errors is not None:
                 self.errors[line.column, line.sample] = found.error
         if self.errors is not None:  # A slope of exactly 0 may be hidden by the others' noise.
@@ -118,15 +121,15 @@ class Columns:
         # Elements that multiply each other bend the joint move. A shorter pair is free of that.
         self.doubts.note_audit(audit, missed & ~audit.passes(noise, missed, length=1 / 8))
 
-        noise, sizes = noise.max(0), sizes.max(0)
+        noise, sizes, bends = seen.max(1)
         if old and not (samples.all() and len(columns) == steps.shape[1]):
             noise, sizes = np.maximum(noise, old.noise), np.maximum(sizes, old.sizes)
         expected = max(audit.relative_error(np.tile(noise, (len(steps), 1))).max(), PRECISE)
-        draws = (old.trusted_from, old.expires) if old else (0, problem.draw + LIFETIME)
+        start, end = (old.trusted_from, old.expires) if old else (0, problem.draw + LIFETIME)
         if self.doubts.said or (problem.failed and not problem.moved.any()):
-            draws = problem.draw + WARY, draws[1]  # Its cause may lie near the next inputs too.
+            start = problem.draw + WARY  # Its cause may lie near the next inputs too.
         most_error = min(expected**DIGITS_KEPT, STEADY)
-        return StepCache(problem.form, *draws, problem.x, steps, noise, sizes, most_error)
+        return StepCache(problem.form, start, end, problem.x, steps, noise, sizes, bends, most_error)
 
 
 def whole_jacobian(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -126,7 +126,8 @@ class _Fitter:
             kept = old.probes.then(kept).rows(np.s_[-self.most :]) if old else kept
             model, miss = stand_in.fit(kept, unseen, weights, self.rng)
             if old and miss > 2 * enough:  # The old pairs no longer describe `fn` at this `x`.
-                return self.updated(None)
+                old, enough = None, GOOD
+                continue
             stalled = count >= 2 * self.fewest and miss > PROGRESS * before
             calls_left = self.problem.settings.max_calls - self.problem.calls
             if miss <= enough or stalled or 2 * count > min(self.most, calls_left):

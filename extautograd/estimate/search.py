@@ -31,6 +31,7 @@ class Slopes(NamedTuple):
     kink: np.ndarray  # Whether there is a kink or a jump at x.
     other: np.ndarray  # If the slopes of one piece and of the trend may both be right, the unused.
     widths: np.ndarray  # (windows, rows). The width of each window.
+    bends: np.ndarray  # (windows, rows, outputs). The quadratic term at that width.
     error: np.ndarray  # The slope's error bar.
     noise: np.ndarray
     pair_errors: np.ndarray  # (windows, rows, outputs). That of a central difference at each width.
@@ -75,7 +76,7 @@ def search(line: Line, reach: float = TOP, slides: bool = False) -> Slopes:
     pair_errors = best.pair_errors + slid * bend
     noises = (np.where(moved, field, 0) for field in (error, best.noise, pair_errors))
     slope, widths = np.where(kink, sides, best.slope), fits.width[..., 0]
-    return Slopes(slope, best.rate, quantum, kink, other, widths, *noises)
+    return Slopes(slope, best.rate, quantum, kink, other, widths, fits.bend, *noises)
 
 
 def _climb(line: Line, reach: float) -> tuple[np.ndarray, np.ndarray, Fits]:
@@ -134,7 +135,7 @@ def _quantum(line: Line, offsets: np.ndarray, changes: np.ndarray, fits: Fits) -
     tied = (changes == 0).any(0) & (np.fmax.reduce(fits.rate) > 0)
     flat = (tied & (fits.rate[0] == 0)).any(-1) & ~np.isnan(changes[..., 0])
     ends = [extreme.reduce(np.where(flat, offsets, np.nan)) for extreme in (np.fmin, np.fmax)]
-    _, close = line.probe(np.multiply.outer(1 - 0.1 ** np.array([1, 2, 3, 4, 12]), ends))
+    _, close = line.probe(np.multiply.outer(1 - 0.1 ** np.array([1, 2, 3, 4, 14]), ends))
     gaps = np.diff(np.sort(np.concatenate([changes, close]), axis=0), axis=0)
     return np.where(tied, np.where(gaps > 0, gaps, np.inf).min(0), 0)
 

@@ -89,6 +89,7 @@ class Widths:
         kind = kind if len(free) <= FEW_INPUTS else np.searchsorted(ends, kind, "right")
         level = np.ceil(np.log(np.maximum(problem.size, TINY)) / np.log(ALIKE)).astype(int)
         self.group = np.where(free, 1000 * (kind + 1) + level, 0)  # One key for both, or else 0.
+        self.reach = REACH * np.fmax(problem.size, 1)
         self.present = np.unique(self.group[:, free]).tolist()
 
     def renewed(self, old: Ranges | None) -> Ranges:
@@ -117,6 +118,9 @@ class Widths:
         change = np.where(slope > 0, slope * widest, np.inf).min(1, keepdims=True) / ALIKE
         change = np.maximum(change, (slope * narrowest).max(1, keepdims=True))
         width = np.fmin(change / slope, widest / FURTHEST)
+        # An entry with no slope of its own may multiply another's, so it stays inside their reach.
+        share = np.fmax.reduce(np.where(slope > 0, width / self.reach, np.nan), 1, keepdims=True)
+        width = np.where(slope > 0, width, np.fmin(width, share * self.reach / FURTHEST))
         if len(self.free) > FEW_INPUTS:  # Noise matters most here, and unequal widths add to it.
             usual = np.median(np.maximum(width, narrowest), axis=1, keepdims=True)
             alike = np.abs(np.log(width / usual)) < np.log(ALIKE)
@@ -135,28 +139,35 @@ class Widths:
     def _search(self, groups: list[int]) -> dict[int, tuple[float, float, float]]:
         """Climb a ladder for each group, whose members move together with random signs."""
         problem, rng, ranges = self.problem, self.rng, {}
+        # The effects of several members can cancel, so then it takes a few lines of random lengths.
+        several = len(self.free) > FEW_INPUTS
         for block in problem.blocks(groups, 2 * RUNGS):
-            members = self.group == block[:, None, None]
+            lines = block.repeat(-(-FEW // len(problem.x)) if several else 1)
+            members = self.group == lines[:, None, None]
             # A few samples of each group are enough: rank those that have members, at random.
             rank = np.argsort(np.argsort(-rng.uniform(1, 2, members.shape[:2]) * members.any(-1)))
             members &= rank[..., None] < (FEW if problem.arguments.one_by_one else MANY**2)
-            moves = rng.choice([-REACH, REACH], problem.x.shape) * np.fmax(problem.size, 1)
-            line = Line(problem, np.sign(problem.turned_inward(moves)) * members)
-            found = search(line, REACH, slides=True)
+            moves = problem.turned_inward(rng.choice([-1, 1], members.shape) * self.reach)
+            u = np.sign(moves) * members * rng.uniform(1 - 0.7 * several, 1, members.shape)
+            found = search(line := Line(problem, u), REACH, slides=True)
+            # Near an optimum the slope is far below the rate, and errors must be small beside it.
+            clear = found.error < STEADY * np.abs(found.slope)
+            found = found._replace(rate=np.where(clear, np.abs(found.slope), found.rate))
             weights = self.weights if self.product.one_loss else None
             windows = found.steady_windows(weights, RESOLVED, STEADY)  # Noise averages out.
             narrowest, widest = np.take_along_axis(found.widths, windows, 0)
             # Under random signs, k elements change the output sqrt(k) times more than one.
-            slopes = self.weights * found.slope / np.sqrt(members[line.rows].sum(-1, keepdims=True))
-            for i, group in enumerate(block.tolist()):
-                slope = norm(slopes[own := line.index == i]) / own.sum() ** 0.5
+            slopes = self.weights * found.slope / np.linalg.norm(u[line.rows], axis=1)[:, None]
+            for group in block.tolist():
+                slope = norm(slopes[own := lines[line.index] == group]) / own.sum() ** 0.5
                 ranges[group] = np.median(narrowest[own]), widest[own].min(), slope
         return ranges
 
     def _has_woken(self, ranges: Ranges) -> np.bool_:
         """Whether a group that had no slope now has one. The audit might not see it."""
         idle = np.isin(self.group, [key for key, own in ranges.groups.items() if not own[2]])
-        moves = random_moves(self.problem, self.rng, len(idle)) * self.table(ranges) * idle
+        width = within_bounds(self.problem, self.reach / FURTHEST) * idle
+        moves = random_moves(self.problem, self.rng, len(idle)) * width
         return idle.any() and np.any(self.weights * probe_pairs(self.problem, moves))
 
     def _audited(self, ranges: Ranges, pairs: int) -> Ranges:

@@ -160,3 +160,41 @@ def test_a_codec_gets_a_stand_in_that_points_the_right_way_with_no_warning(seed)
     got = gradient(lambda x: found.recommended(x) * smooth, x)
     assert found.method == "surrogate"
     assert torch.cosine_similarity(got, smooth.flip(0)[None]).min() > 0.9
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_effects_that_cancel_along_one_line_do_not_hide_a_slope(seed):
+    x = leaf(np.random.default_rng(0).normal(size=24))
+    error = gradient(ea.smoothed(np.sum, seed=seed), x) - 1
+    assert error.square().mean() < 1.5  # 16 directions of 24 leave about 0.5.
+
+
+@both
+@pytest.mark.parametrize(
+    ("fn", "x", "truth"),
+    [
+        (lambda p: p[0] * np.exp(-p[1]), [0, 1.5], [np.exp(-1.5), 0]),
+        (lambda x: np.linalg.inv(x)[0, 0], np.eye(2), [[-1, 0], [0, 0]]),
+    ],
+)
+def test_an_element_with_no_slope_that_multiplies_another(wrap, fn, x, truth):
+    assert (gradient(wrap(fn, seed=0), leaf(x)) - leaf(truth)).abs().max() < 0.03
+
+
+@pytest.mark.parametrize(
+    ("wrap", "most_calls"), [(ea.finite_difference, 30), (ea.smoothed, 60), (ea.surrogate, 120)]
+)
+def test_descent_to_a_smooth_minimum_stays_right_quiet_and_cheap(wrap, most_calls):
+    data, calls = np.random.default_rng(0).normal(size=(30, 3)) + 0.3, []
+
+    def loss(w):
+        calls.append(w)
+        return np.logaddexp(0, data @ w).mean() + 0.05 * w @ w
+
+    f, w = wrap(loss, seed=0), np.zeros(3)
+    for _ in range(40):
+        truth = 1 / (1 + np.exp(-data @ w)) @ data / 30 + 0.1 * w
+        got = gradient(f, leaf(w)).numpy()
+        assert np.linalg.norm(got - truth) < 0.2 * np.linalg.norm(truth)
+        w = w - 1.5 * got
+    assert np.linalg.norm(truth) < 1e-6 and len(calls) < 40 * most_calls
