@@ -122,14 +122,16 @@ class Columns:
         self.doubts.note_audit(audit, missed & ~audit.passes(noise, missed, length=1 / 8))
 
         noise, sizes, bends = seen.max(1)
-        if old and not (samples.all() and len(columns) == steps.shape[1]):
+        if old and not (samples.all() and len(columns) == len(steps.T)):
             noise, sizes = np.maximum(noise, old.noise), np.maximum(sizes, old.sizes)
         expected = max(audit.relative_error(np.tile(noise, (len(steps), 1))).max(), PRECISE)
         start, end = (old.trusted_from, old.expires) if old else (0, problem.draw + LIFETIME)
         if self.doubts.said or (problem.failed and not problem.moved.any()):
             start = problem.draw + WARY  # Its cause may lie near the next inputs too.
         most_error = min(expected**DIGITS_KEPT, STEADY)
-        return StepCache(problem.form, start, end, problem.x, steps, noise, sizes, bends, most_error)
+        return StepCache(
+            problem.form, start, end, problem.x, steps, noise, sizes, bends, most_error
+        )
 
 
 def whole_jacobian(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

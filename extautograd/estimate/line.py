@@ -20,15 +20,17 @@ class Line:
         self.index, self.sample = np.nonzero(directions.any(-1))
         self.rows = self.index, self.sample
         u, self.y = directions[self.rows], problem.y[self.sample]
-        down, up = problem.rooms(user_set)[:, self.sample]
+        row, column = moving = np.nonzero(u != 0)
+        at, starts = (self.sample[row], column), np.searchsorted(row, np.arange(len(u)))
+        rooms = problem.rooms(user_set)[:, *at] / np.abs(u[moving])
         # How far each row may go each way, and how far a pair of probes may.
-        ways = np.where(u > 0, [down, up], [up, down]) / np.abs(u)
-        self.below, self.above = np.fmin.reduce(ways, axis=-1)
+        ways = np.where(u[moving] > 0, rooms, rooms[::-1])
+        self.below, self.above = np.minimum.reduceat(ways, starts, axis=1)
         self.room = np.maximum(self.below, self.above) / RATIO**0.5
-        self.size = np.where(u != 0, problem.size[self.sample], 0).max(-1)
+        self.size = np.maximum.reduceat(problem.size[at], starts)
         self.scale = np.where(self.size > 0, self.size, 1)
         # The entry of `x` that a row moves, and its value. That is 0 for a row that moves several.
-        self.column = np.abs(u).argmax(-1)
+        self.column = column[starts]
         self.entry = self.sample, self.column
         self.x = problem.x[self.entry] * (np.abs(u).sum(-1) == 1)
 

@@ -55,7 +55,8 @@ class Problem:
         """The change of `y` at `x + moves (..., samples, n)`. A sample with NaN is not probed."""
         shape, moves = (*moves.shape[:-1], -1), moves.reshape(-1, *self.x.shape)
         active = ~np.isnan(moves[..., 0])
-        points = np.where(active[..., None], np.clip(self.x + moves, self.low, self.high), self.x)
+        points = np.minimum(np.maximum(self.x + moves, self.low), self.high)
+        np.copyto(points, self.x, where=~active[..., None])
         calls = active if self.arguments.one_by_one else active.any(-1, keepdims=True)
         self.require_calls(int(calls.sum()), "Its search is a long one.")
         moved = dict(zip(self.positions, self.inputs.unflatten(points), strict=True))
