@@ -19,7 +19,7 @@ from extautograd.core.replay import Replay
 from extautograd.core.torch_private import uncompiled
 from extautograd.core.wrapping import ArrayFunction, Wrapper, flatten_call, name_of, output_tensors
 from extautograd.estimate.arguments import Arguments
-from extautograd.estimate.problem import Problem
+from extautograd.estimate.problem import OVERFLOW, Problem
 from extautograd.estimate.product import Product
 from extautograd.estimate.settings import Settings, each, lengths
 
@@ -137,7 +137,7 @@ class Call(OutsideCall):
             self._fill(product, Arguments(self.fn, self.settings, args), chosen)
             total = product.total.reshape(total.shape)
         if not np.isfinite(total).all() and np.isfinite(vector).all():
-            raise ValueError("The derivative overflows float64. Change the units of fn or of x.")
+            raise ValueError(OVERFLOW)
         return target.unflatten(total)
 
     def _fill(self, product: Product, arguments: Arguments, chosen: Sequence[bool]) -> None:

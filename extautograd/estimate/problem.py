@@ -20,6 +20,7 @@ SMALL = 0.01  # An input below this size, such as a capacitance in farads, keeps
 FEW, MANY = 4, 16  # The samples or probes for a quick look, and for a statistic.
 STRAY = 7  # The times that a pair is tried again right beside, in case a solver did not converge.
 SAME = 1e-3  # A solver that starts from its last result may repeat a value only to this share.
+OVERFLOW = "The derivative overflows float64. Change the units of fn or of x."
 
 
 class Problem:

@@ -35,7 +35,8 @@ def attempt(fn: ArrayFunction, name: str, like: Any, args: Iterable[Any]) -> Any
         if like and like != (form.paths, [y.shape for y in outputs], _complex(outputs, like[2])):
             raise ValueError(
                 f"{name} returned other keys or shapes at a probe than at the input, or complex "
-                "numbers for real ones, so they cannot be subtracted. Return the same everywhere."
+                "numbers at a probe and real ones at the input, so they cannot be subtracted. "
+                "Return the same type and the same shapes everywhere."
             )
         return [y.copy() for y in outputs], form  # fn may fill the same buffer again.
     except Exception as error:

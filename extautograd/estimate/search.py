@@ -12,6 +12,7 @@ import numpy as np
 
 from extautograd.estimate.ladder import APART, BAR, CLEAR, RATIO, RESOLVED, Choice, Fits, fit
 from extautograd.estimate.line import Line
+from extautograd.estimate.problem import OVERFLOW
 
 RUNGS, MORE_RUNGS = 16, 6  # In the first round of probes, and in each later one.
 TOP = 1 / 3  # The top rung as a share of |x|. Near 0, a formula that cancels has pieces that long.
@@ -101,6 +102,8 @@ def _climb(line: Line, reach: float) -> tuple[np.ndarray, np.ndarray, Fits]:
     sides = np.array([offsets > 0, offsets < 0])
     if np.isnan(fits.width[0]).any() or np.any(sides.any(1) & ~(sides & ~failed).any(1)):
         line.problem.refuse()  # Some row has too few probes, or none on a side that was tried.
+    if np.isinf(fits.rate[0]).any():
+        raise ValueError(OVERFLOW)
     return offsets, changes, fits
 
 

@@ -254,7 +254,8 @@ def test_training_pays_about_two_calls_an_element(fn, truth, tolerance, batch):
     for _ in range(40):
         x = (x + 0.02 * torch.randn_like(x))[torch.randperm(batch)].detach().requires_grad_()
         close(gradient(f, x), gradient(truth, x), tolerance)
-    assert len(fn.calls) / 40 < 1 + 3 * 4 + 2
+    # Forward, a pair for each element and the audit's pair. A sample near a kink may search once.
+    assert len(fn.calls) < 40 * (1 + 2 * 4 + 2) + 250
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_an_exception_at_a_probe_says_where():
 def test_an_output_that_changes_form_is_refused():
     with pytest.raises(ValueError, match="or shapes at a probe"):
         slope(lambda x: x[x >= 1], [1.0, 2.0])
-    with pytest.raises(ValueError, match="complex numbers for real ones"):
+    with pytest.raises(ValueError, match="complex numbers at a probe"):
         slope(np.emath.sqrt, 0.0)
 
 
