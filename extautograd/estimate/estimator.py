@@ -33,12 +33,14 @@ class Estimator(Wrapper):
     _method: ClassVar[str]  # The public function that makes it, for messages.
     _apply: ClassVar[Callable[..., Any]]  # From `function_named`, so that its node has a name.
     _repeats_from_result = True
+    _default_seed: ClassVar[int | None] = None
 
     def __init__(self, fn: ArrayFunction, settings: Mapping[str, Any], **own: Any) -> None:
         """`own` are the keywords that the other wrappers lack."""
         super().__init__(fn)
         self._settings, self._own = Settings.of(settings), own
-        self._entropy = np.random.SeedSequence(self._settings.seed).entropy
+        seed = self._default_seed if self._settings.seed is None else self._settings.seed
+        self._entropy = np.random.SeedSequence(seed).entropy
         self._length = "step" if "step" in own else "width"  # What the probes' distance is called.
         for value in each(own.get(self._length)):
             lengths(value, self._length)

@@ -69,6 +69,7 @@ class FiniteDifferenceWrapper(Estimator, kind="finite_difference"):
 
     _method, _apply = "finite_difference", function_named("FiniteDifference")
     _repeats_from_result = False  # A search gives better slopes than the steps that it leaves.
+    _default_seed = 0  # The audit decides when to search, so its draws reach the last digits.
 
     def _multiply(self, problem: Problem, product: Product, memory: Any, again: bool) -> Any:
         return Columns(problem, product).fill(problem.given_lengths(), memory)

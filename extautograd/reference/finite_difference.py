@@ -107,7 +107,7 @@ class FiniteDifference(Function):
     @classmethod
     @uncompiled
     def apply(cls, fn: Any, step: Any, *inputs: Any) -> Any:
-        wrapper = wrapping.used_once(finite_difference(fn, step=step, seed=0))  # This checks both.
+        wrapper = wrapping.used_once(finite_difference(fn, step=step))  # This checks both.
         wrapping.refuse_hidden_tensors(inputs, {})
         steps = [_step_of(step, i) for i, x in enumerate(inputs) if is_variable(x)]
         if any(h is None for h in steps) or any(map(is_random, inputs)):

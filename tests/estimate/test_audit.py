@@ -232,3 +232,10 @@ def test_a_slope_that_is_lost_but_negligible_costs_no_warning_and_no_search():
         fn.calls.clear()
         close(gradient(f, leaf([1.0, -0.3])), [30, 0], 1e-7)
     assert len(fn.calls) == 1 + 2 * 2 + 2
+
+
+def test_two_wrappers_with_no_seed_make_the_same_probes():
+    first, second = recording(np.exp), recording(np.exp)
+    for fn in (first, second):
+        gradient(ea.finite_difference(fn), leaf([1.0, 0.7]))
+    assert np.array_equal(first.calls, second.calls)
