@@ -36,7 +36,7 @@ def implicit(
     sparsity: Any = None,
     linear_solver: ArrayFunction | None = None,
     tolerance: float = TOLERANCE,
-) -> Callable[..., Tensor]:
+) -> "ImplicitWrapper":
     """Make `solver(*inputs) -> u`, any code on NumPy arrays, a differentiable function on tensors.
 
     `residual(u, *inputs)` is the equation, in torch: as many numbers as `u`, zero at the solution.
@@ -98,7 +98,7 @@ class Implicit(Function):
     def apply(cls, solver: Any, *inputs: Any) -> Tensor:
         if isinstance(solver, Equation | LinearEquation):  # The library's own calls.
             return super().apply(solver, *inputs)
-        return used_once(ImplicitWrapper(solver, inputs[0], 0, None, None, TOLERANCE))(*inputs[1:])
+        return used_once(implicit(solver, inputs[0]))(*inputs[1:])
 
 
 class ImplicitWrapper(Wrapper, kind="implicit"):
