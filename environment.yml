@@ -13,7 +13,7 @@ dependencies:
   # The library
   - pytorch-cpu>=2.9
   - numpy>=2.0
-  - scipy>=1.13
+  - scipy>=1.14
   - platformdirs>=4.0
   - tqdm>=4.66
   # The course

@@ -24,18 +24,14 @@ from extautograd.core.arrays import (
     plain_number,
     require_tensor,
     roundoff,
-    to_argument,
     to_array,
     to_tensor,
 )
-from extautograd.core.replay import Replay
-from extautograd.core.structure import BARE, snapshot
+from extautograd.core.call import Call, flatten_call
 from extautograd.core.torch_private import uncompiled
 from extautograd.core.wrapping import (
     ArrayFunction,
     Wrapper,
-    flatten_call,
-    name_of,
     output_arrays,
     require_callable,
 )
@@ -138,39 +134,21 @@ class _FiniteDifference(Wrapper, kind="cpp.finite_difference"):
 
     @uncompiled
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        fn, leaves, rest = flatten_call(self._fn, args, keywords)
-        call = _Call(fn, leaves, Replay(self, leaves, rest))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        outputs = _bindings().finite_difference(call, tensors, self._step)
-        call.replay.end_forward()
-        call.constants = snapshot(call.constants)
-        return call.form.fill(outputs)
+        x, form = flatten_call(args, keywords)
+        call = Call(self, form)
+
+        def on_tensors(tensors: list[Tensor]) -> list[Tensor]:
+            fn = call.again(call.fn) if call.forward_runs else call.forward()
+            arrays, results = output_arrays(fn(*map(to_array, tensors)), call.name)
+            call.keep_form(results)
+            return _as_precise(arrays)
+
+        outputs = _bindings().finite_difference(on_tensors, x, self._step)
+        call.end_forward()
+        return call.results.fill(outputs)
 
     def _to_dict(self) -> dict[str, Any]:
         return {"step": self._step}
-
-
-class _Call:
-    """`fn` as a function of one call's tensors, with its other arguments as they were then."""
-
-    def __init__(self, fn: ArrayFunction, args: Sequence[Any], replay: Replay) -> None:
-        self.fn, self.replay, self.form = fn, replay, BARE
-        # Not the tensors: the graph keeps this object, and a backward must be able to free them.
-        self.constants = {
-            i: to_argument(a) for i, a in enumerate(args) if not isinstance(a, Tensor)
-        }
-
-    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
-        args = [to_array(tensor) for tensor in tensors]
-        for position, constant in self.constants.items():
-            args.insert(position, to_argument(constant))
-        is_probe = self.replay.forward_runs > 0
-        bind = self.replay.again if is_probe else self.replay.forward
-        arrays, form = output_arrays(bind(self.fn)(*args), name_of(self.fn))
-        if is_probe and form.paths != self.form.paths:
-            raise ValueError(f"{name_of(self.fn)} returned other outputs at a probe than at first.")
-        self.form = form
-        return _as_precise(arrays)
 
 
 def _solver_on_tensors(solver: ArrayFunction | None) -> Callable[[Tensor], list[Tensor]] | None:

@@ -1,4 +1,4 @@
-"""Tensors to arrays and back. No other module converts them.
+"""Tensors to arrays and back.
 
 Both directions copy. Outside code may write into what it is given and may reuse what it returns,
 and autograd notices neither, so shared memory would corrupt gradients silently.
@@ -8,19 +8,14 @@ import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Complex, Integral, Real
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from extautograd.core.torch_private import (
-    CANNOT_EXPORT,
-    is_legacy_batched,
-    is_symbolic_zero,
-    is_tracing,
-)
+from extautograd.core.torch_private import CANNOT_RECORD, is_recording, is_symbolic_zero
 
 FLOAT64 = np.dtype(np.float64)
 _CPU = torch.device("cpu")
@@ -61,14 +56,10 @@ def require_tensor(value: object, name: str) -> None:
 
 def plain_number(constant: object) -> complex:
     """`constant` as Python's own int, float or complex, whichever holds it."""
-    if type(constant) is float:  # The usual case, ahead of the slow abstract classes.
-        return constant
-    if isinstance(constant, Integral):
-        return int(constant)
-    if isinstance(constant, Real):
-        return float(constant)
-    if isinstance(constant, Complex):
-        return complex(constant)
+    kinds: Any = (float, float), (Integral, int), (Real, float), (Complex, complex)
+    for kind, plain in kinds:
+        if isinstance(constant, kind):
+            return plain(constant)
     raise TypeError(
         f"constant must be a real or complex number, not {type(constant).__name__}: it gets no "
         "gradient. To multiply two tensors, write x * y."
@@ -89,53 +80,34 @@ def working_dtype(dtype: DTypeLike) -> np.dtype:
 
 def to_array(tensor: Tensor, dtype: np.dtype = FLOAT64) -> np.ndarray:
     """A C-contiguous copy in `dtype`, or in its complex partner. Integers keep their type."""
-    _require_values(tensor)
+    if is_recording():  # The result of outside code would be replayed as a constant.
+        raise NotImplementedError(CANNOT_RECORD)
     if tensor.dtype not in _IN_NUMPY and is_variable(tensor):  # NumPy has no bfloat16 or complex32.
         tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
     if is_symbolic_zero(tensor):
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=_CPU)
-    view = tensor.numpy(force=True)  # Detaches, moves to the CPU, and resolves a lazy conjugate.
-    if view.dtype.kind == "c":
-        dtype = np.promote_types(dtype, np.complex64)
-    elif view.dtype.kind != "f":
-        dtype = view.dtype
-    return view.astype(dtype, order="C")
-
-
-def _require_values(tensor: Tensor) -> None:
-    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
+    try:
+        view = tensor.numpy(force=True)  # Detaches, moves to the CPU and resolves a conjugate.
+    except (RuntimeError, TypeError) as error:
+        if tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested):
+            raise NotImplementedError(
+                "Outside code cannot read this tensor. is_grads_batched=True and vectorize=True "
+                "make such tensors. Leave them off, or use torch.func.jacrev, jacfwd or vmap."
+            ) from error
         raise TypeError(
             f"Outside code needs a dense tensor that holds values, and got layout {tensor.layout} "
             f"on device {tensor.device}. If it is sparse, pass its entries, A.coalesce().values(), "
             "and their indices, and build the SciPy matrix inside. If it is small, use .to_dense()."
-        )
-    if type(tensor) is not Tensor and torch.compiler.is_exporting():
-        raise NotImplementedError(CANNOT_EXPORT)
-    if is_legacy_batched(tensor):
-        raise NotImplementedError(
-            "is_grads_batched=True and vectorize=True use a kind of batching that cannot reach "
-            "outside code. Leave them off, or use torch.func.jacrev, jacfwd or vmap."
-        )
-    if is_tracing():
-        raise NotImplementedError(
-            "torch.func.linearize and make_fx record torch operations only, and would replay this "
-            "outside call's result as a constant. Call torch.func.jvp for each tangent instead."
-        )
-
-
-def to_argument(value: object, dtype: np.dtype = FLOAT64) -> Any:
-    """What outside code gets for `value`: its own copy of a tensor or array, else `value`."""
-    if isinstance(value, Tensor):
-        return to_array(value, dtype)
-    return value.copy() if isinstance(value, np.ndarray) else value
+        ) from None
+    if view.dtype.kind == "c":
+        dtype = np.promote_types(dtype, np.complex64)
+    return view.astype(dtype if view.dtype.kind in "fc" else view.dtype, order="C")
 
 
 def as_numbers(value: object, what: str) -> np.ndarray:
     """`value` as a numeric array, not copied. `what` names it in the error."""
     if type(value) is np.ndarray and value.dtype.kind in "biufc":
         return value
-    if isinstance(value, float):  # NumPy's float64 too. This runs once for each probe.
-        return np.array(value)
     if isinstance(value, Tensor):
         return to_array(value)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):

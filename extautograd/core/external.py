@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from extautograd.core.arrays import working_dtype
-from extautograd.core.call import function_named
+from extautograd.core.call import flatten_call
+from extautograd.core.function import function_named
 from extautograd.core.rules import ExternalCall, Rules
 from extautograd.core.torch_private import uncompiled
-from extautograd.core.wrapping import ArrayFunction, Wrapper, flatten_call, require_callable
+from extautograd.core.wrapping import ArrayFunction, Wrapper, require_callable, require_count
 
 _apply = function_named("External")
 
@@ -24,6 +25,7 @@ def external(
     hvp: ArrayFunction | Literal["estimate"] | None = None,
     has_state: bool = False,
     non_differentiable: Sequence[int | str] = (),
+    batch_dims: int = 0,
     dtype: DTypeLike = np.float64,
 ) -> Callable[..., Any]:
     """Make `fn`, a function on NumPy arrays, a differentiable function on tensors.
@@ -43,6 +45,8 @@ def external(
 
     With `has_state=True`, `fn` returns `(output, state)`, and each rule gets that call's `state` as
     a keyword. The outputs in `non_differentiable`, by position or name, keep their own dtype.
+    `batch_dims` leading axes of every input and output count independent samples. vmap then calls
+    `fn` once, and second derivatives take fewer calls.
 
     `vjp` gives reverse mode, `jvp` forward mode and `hvp` second derivatives; vmap needs none. A
     derivative with no rule raises. Without `fn`, this returns a decorator.
@@ -52,8 +56,7 @@ def external(
     >>> torch.func.grad(sine)(torch.tensor(0.0))
     tensor(1.)
     """
-    options: dict[str, Any] = {"vjp": vjp, "jvp": jvp, "hvp": hvp, "dtype": dtype}
-    options |= {"has_state": has_state, "non_differentiable": non_differentiable}
+    options = Rules(vjp, jvp, dtype, hvp, has_state, non_differentiable, batch_dims)._asdict()
     return partial(external, **options) if fn is None else ExternalWrapper(fn, **options)
 
 
@@ -62,12 +65,12 @@ class ExternalWrapper(Wrapper, kind="external"):
 
     def __init__(self, fn: ArrayFunction, dtype: DTypeLike, **options: Any) -> None:
         self._rules = rules = Rules(dtype=working_dtype(dtype), **options)
-        for name in ("vjp", "jvp", "hvp"):
-            rule = getattr(rules, name)
-            if name == "hvp" and isinstance(rule, str) and rule != "estimate":
-                raise ValueError(f'hvp must be a function or "estimate", not {rule!r}.')
-            if rule is not None and (name, rule) != ("hvp", "estimate"):
+        for name, rule in (("vjp", rules.vjp), ("jvp", rules.jvp)):
+            if rule is not None:
                 require_callable(rule, name)
+        if not (callable(rules.hvp) or rules.hvp in (None, "estimate")):
+            raise ValueError(f'hvp must be a function or "estimate", not {rules.hvp!r}.')
+        require_count(rules.batch_dims, "batch_dims")
         if not isinstance(rules.non_differentiable, tuple | list):
             raise TypeError(
                 "non_differentiable must be a tuple of the outputs' positions or names, such as "
@@ -77,8 +80,8 @@ class ExternalWrapper(Wrapper, kind="external"):
 
     @uncompiled
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        fn, leaves, rest = flatten_call(self._fn, args, keywords)
-        return _apply(ExternalCall(self, fn, leaves, rest), *leaves)
+        x, form = flatten_call(args, keywords)
+        return _apply(ExternalCall(self, form), x)
 
     def _to_dict(self) -> dict[str, Any]:
         return self._rules._asdict() | {"dtype": self._rules.dtype.name}

@@ -1,46 +1,22 @@
-"""Dicts, lists, tuples and dataclasses as flat lists, since autograd sees only bare tensors.
+"""The one walker of containers: dicts, lists, tuples and dataclasses, to flat lists and back.
 
-A wrapper takes the tensors out of a call's arguments, and hands them to its Function side by side.
-The user's code gets the containers back, with arrays in the tensors' places. Results go the other
-way. torch's pytree functions open the containers, so a class that is registered for `torch.func`
-works here too. Dataclasses need no registering.
+autograd sees only bare tensors. So a wrapper takes them out of a call's arguments, and the user's
+code gets the containers back with arrays in their places. Results go the other way. A class that
+is registered as a pytree for `torch.func` is a container here too.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from extautograd.core.torch_private import pytree
+from extautograd.core.torch_private import pytree, pytree_node
 
 Path = tuple[Any, ...]  # The keys that lead to a leaf. `pytree.keystr` prints them.
 Test = Callable[[Any], bool]
-_NUMBERS = Tensor, np.ndarray, np.generic, float, int  # The usual leaves, which are quick to tell.
-
-
-def contents(value: object, within: tuple[int, ...] = ()) -> Iterator[Any]:
-    """All that containers hold, however deep, or else `value` itself."""
-    for leaf in pytree.tree_iter(value, _is_numbers):
-        if _is_numbers(leaf):
-            yield from leaf
-        elif not _is_dataclass(leaf):
-            yield leaf
-        elif id(leaf) not in within:  # A child may refer back to its parent.
-            yield from contents(list(attributes(leaf).values()), (*within, id(leaf)))
-
-
-def holds_tensor(value: object) -> bool:
-    return isinstance(value, Tensor) or any(isinstance(item, Tensor) for item in contents(value))
-
-
-def attributes(value: Any) -> dict[str, Any]:
-    """An object's attributes, with those in slots and those that `__post_init__` added."""
-    names = [field.name for field in fields(value)] if is_dataclass(value) else []
-    names += [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
-    return {n: getattr(value, n) for n in names if not n.startswith("__") and hasattr(value, n)}
 
 
 def map_leaves(
@@ -51,127 +27,116 @@ def map_leaves(
     within: tuple[int, ...] = (),
 ) -> Any:
     """A copy of the containers that `opens` admits, with `f(path, leaf)` for all else."""
+    # A child may refer back to its parent, which is then `within`.
+    if not is_container(value) or id(value) in within or not opens(value):
+        return f(path, value)
+    within = *within, id(value)
+    if node := pytree_node(value):
+        pairs, context = node.flatten_with_keys_fn(value)
+        parts = [map_leaves(f, part, opens, (*path, key), within) for key, part in pairs]
+        return node.unflatten_fn(parts, context)
+    twin = copy.copy(value)  # Not the dataclass's constructor, whose checks may expect tensors.
+    for name, part in attributes(value).items():
+        below = *path, pytree.GetAttrKey(name)
+        object.__setattr__(twin, name, map_leaves(f, part, opens, below, within))
+    return twin
 
-    def visit(keys: Path, leaf: Any) -> Any:
-        if not (_is_dataclass(leaf) and opens(leaf)) or id(leaf) in within:
-            return f((*path, *keys), leaf)
-        twin = copy.copy(leaf)  # Not the constructor, whose checks may expect tensors.
-        for name, field in attributes(leaf).items():
-            below = *path, *keys, pytree.GetAttrKey(name)
-            object.__setattr__(twin, name, map_leaves(f, field, opens, below, (*within, id(leaf))))
-        return twin
 
-    return pytree.tree_map_with_path(visit, value, is_leaf=lambda item: not opens(item))
+def is_container(value: object) -> bool:
+    """A list of numbers is not one. It stands for an array, and may be too long to walk."""
+    if type(value) is list:
+        return not set(map(type, value)) <= {int, float}
+    return bool(pytree_node(value)) or hasattr(type(value), "__dataclass_fields__")
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """An object's attributes, with those in slots and those that `__post_init__` added."""
+    names = [field.name for field in fields(value)] if is_dataclass(value) else []
+    names += [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
+    return {n: getattr(value, n) for n in names if not n.startswith("__") and hasattr(value, n)}
+
+
+def contents(value: object) -> list[Any]:
+    """All that containers hold, however deep, or else `value` itself."""
+    found: list[Any] = []
+    map_leaves(lambda _, leaf: found.append(leaf), value)
+    return found
+
+
+def holds_tensor(value: object) -> bool:
+    return any(isinstance(item, Tensor) for item in contents(value))
 
 
 def map_tensors(f: Callable[[Tensor], Any], value: Any) -> Any:
     return map_leaves(lambda _, x: f(x) if isinstance(x, Tensor) else x, value, holds_tensor)
 
 
-def snapshot(value: Any) -> Any:
-    """A copy of plain containers and of the arrays in them, which their owner may go on to change.
-
-    Other objects are shared, and so are arrays that cannot be written to.
-    """
-
-    def copied(_: Path, leaf: Any) -> Any:
-        is_array = isinstance(leaf, np.ndarray) and leaf.flags.writeable
-        return copy.copy(leaf) if is_array or type(leaf) in (list, set) else leaf
-
-    return map_leaves(copied, value, lambda item: not _is_numbers(item))
-
-
 class Form(NamedTuple):
-    """A value without its leaves."""
+    """A value from which some leaves were taken. The others are its constants."""
 
-    template: Any  # The value, with each leaf's index in its place.
-    paths: list[Path]
+    template: Any  # The containers, with None in the place of each leaf.
+    paths: list[Path]  # Of the leaves that were taken.
+    constants: Mapping[Path, Any] = {}
 
-    def fill(self, leaves: Sequence[Any]) -> Any:
-        if type(self.template) is int:  # The two usual cases are spared the walk.
-            return leaves[0]
-        if type(self.template) is tuple and all(type(i) is int for i in self.template):
-            return tuple(leaves[i] for i in self.template)
-        return map_leaves(lambda _, i: leaves[i] if type(i) is int else i, self.template)
+    def fill(self, taken: Sequence[Any]) -> Any:
+        """The value, with these in the places of the leaves, and with copies of its own arrays."""
+        if self.template is None:
+            return taken[0]
+        leaves = {
+            k: c.copy() if isinstance(c, np.ndarray) else c for k, c in self.constants.items()
+        }
+        leaves.update(zip(self.paths, taken, strict=False))
+        return map_leaves(lambda path, _: leaves[path], self.template)
 
     def pick(self, value: Any, index: int) -> Any:
         """What `value` has in the place of a leaf, or None. A dict may stand for a dataclass."""
         like = self.template
-        for key in self.paths[index]:
-            try:
-                if isinstance(key, pytree.GetAttrKey) and isinstance(value, Mapping):
-                    value = value[key.name]
-                elif isinstance(key, pytree.GetAttrKey) and type(value) in (tuple, list):
-                    value = value[like._fields.index(key.name)]
-                else:
-                    value = key.get(value)
-            except (LookupError, AttributeError, TypeError):
-                return None
-            like = key.get(like)
+        try:
+            for key in self.paths[index]:
+                if isinstance(key, pytree.GetAttrKey) and type(value) in (tuple, list):
+                    value = dict(zip(like._fields, value, strict=False))
+                by_name = isinstance(key, pytree.GetAttrKey) and isinstance(value, Mapping)
+                value, like = value[key.name] if by_name else key.get(value), key.get(like)
+        except (LookupError, AttributeError, TypeError):
+            return None
         return value
 
     def name(self, index: int) -> str:
         """What a message calls a result: `output 1`, or `output['energy']`."""
         path = self.paths[index]
-        plain = len(path) < 2 and type(self.template) in (int, tuple)
+        plain = not path or (len(path) == 1 and type(self.template) is tuple)
         return f"output {index}" if plain else f"output{pytree.keystr(path)}"
 
 
-BARE = Form(0, [()])
+BARE = Form(None, [()])  # One leaf, in no container.
 
 
-def flatten(value: Any, opens: Test) -> tuple[list[Any], Form]:
-    """The leaves of `value`, in order, and what puts them back."""
-    found: list[tuple[Path, Any]] = []
-
-    def take(path: Path, leaf: Any) -> int:
-        found.append((path, leaf))
-        return len(found) - 1
-
-    template = map_leaves(take, value, opens)
-    return [leaf for _, leaf in found], Form(template, [path for path, _ in found])
+def flatten(value: Any, opens: Test, takes: Test = lambda leaf: True) -> tuple[list[Any], Form]:
+    """The leaves of `value` that `takes` admits, and what puts them back."""
+    leaves: dict[Path, Any] = {}
+    template = map_leaves(leaves.__setitem__, value, opens)
+    paths = [path for path, leaf in leaves.items() if takes(leaf)]
+    return [leaves.pop(path) for path in paths], Form(template, paths, leaves)
 
 
-def flatten_result(result: Any) -> tuple[list[Any], Form]:
-    """The same for what a function returned, where a list of numbers is one array."""
+def flatten_result(
+    result: Any, takes: Test = lambda leaf: not isinstance(leaf, str | None)
+) -> tuple[list[Any], Form]:
+    """The same for what a function returned. By default, its names and messages stay behind."""
     if not (isinstance(result, tuple) or _has_names(result)):
         return [result], BARE
-    if type(result) is tuple and not any(map(_has_names, result)):  # Spared the walk too.
-        indices = tuple(range(len(result)))
-        return list(result), Form(indices, [(pytree.SequenceKey(i),) for i in indices])
-    if pytree.tree_is_leaf(result) and not _is_dataclass(result):  # As SciPy's result classes.
+    if not is_container(result):  # As SciPy's result classes.
         result = tuple(result) if isinstance(result, tuple) else dict(result)
-    found: dict[str, tuple[Path, Any]] = {}
-
-    def opens(value: Any) -> bool:
-        return value is result or _has_names(value)
-
-    def is_label(path: Path, leaf: Any) -> bool:
-        """A name or a message beside the numbers, which stays in the template."""
-        return isinstance(leaf, str | None) and not isinstance(path[-1], pytree.SequenceKey)
-
-    map_leaves(lambda *pair: found.setdefault(pytree.keystr(pair[0]), pair), result, opens)
-    names = [name for name, pair in found.items() if not is_label(*pair)]
-    if any(isinstance(key, pytree.MappingKey) for path, _ in found.values() for key in path):
-        names.sort()  # Two calls may fill a dict in different orders.
-    index = {name: i for i, name in enumerate(names)}
-    template = map_leaves(lambda path, leaf: index.get(pytree.keystr(path), leaf), result, opens)
-    return [found[name][1] for name in names], Form(template, [found[name][0] for name in names])
+    leaves, form = flatten(result, lambda value: value is result or _has_names(value), takes)
+    if any(isinstance(key, pytree.MappingKey) for path in form.paths for key in path):
+        # Two calls may fill a dict in different orders.
+        order = sorted(range(len(leaves)), key=lambda i: pytree.keystr(form.paths[i]))
+        return [leaves[i] for i in order], form._replace(paths=[form.paths[i] for i in order])
+    return leaves, form
 
 
 def _has_names(value: Any) -> bool:
     """Whether `value` is a dict, a named tuple or a dataclass, or a list of those."""
-    if isinstance(value, _NUMBERS):
-        return False
     if type(value) in (list, tuple):
         return bool(value) and _has_names(value[0])
-    return isinstance(value, Mapping) or _is_dataclass(value) or pytree.is_namedtuple(value)
-
-
-def _is_numbers(value: Any) -> bool:
-    """Whether `value` is a list of numbers, which may be too long to walk item by item."""
-    return type(value) is list and set(map(type, value)) <= {int, float}
-
-
-def _is_dataclass(value: object) -> bool:
-    return is_dataclass(value) and not isinstance(value, type)
+    return isinstance(value, Mapping) or is_container(value)

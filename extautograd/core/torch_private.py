@@ -1,26 +1,35 @@
-"""The private names of torch that several folders need. Look here first after an upgrade."""
+"""Every private name of torch that the library uses. Look here first after an upgrade.
+
+Each is looked up when it is needed, so that a torch without one can still import the library.
+"""
 
 import sys
+from collections import namedtuple
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils import _pytree
-
-pytree = _pytree  # What torch.func itself opens containers with.
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-CANNOT_EXPORT = (
-    "torch.export records torch operations only, and cannot hold a call of outside code. "
-    "Export the parts of the model around it, or register that code as a "
-    "torch.library.custom_op, as lesson 11 does."
+pytree: Any = getattr(torch.utils, "_pytree", None)  # What torch.func opens containers with.
+CANNOT_RECORD = (
+    "torch.export, fullgraph=True, jit.trace, make_fx and torch.func.linearize record torch "
+    "operations only, and cannot hold a call of outside code. Record the parts of the model around "
+    "it, or make it a pair of torch.library.custom_op operators, as docs/wrappers.md shows. In "
+    "place of linearize, call torch.func.jvp for each tangent."
 )
+
+
+def pytree_node(value: object) -> Any:
+    """How `torch.func` opens and rebuilds this value, or None if it is no container of its."""
+    is_named = isinstance(value, tuple) and hasattr(value, "_fields")
+    return pytree.SUPPORTED_NODES.get(namedtuple if is_named else type(value))
 
 
 def transforms_active() -> bool:
@@ -31,14 +40,6 @@ def transforms_active() -> bool:
 def may_be_differentiated() -> bool:
     """Whether reverse mode, forward mode or a transform may record what a rule computes now."""
     return torch.is_grad_enabled() or forward_ad._current_level >= 0 or transforms_active()
-
-
-def is_differentiated(tensor: Tensor) -> bool:
-    """Whether reverse mode, forward mode or a transform is following `tensor`."""
-    if tensor.requires_grad or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        return True
-    with enable_forward_mode():
-        return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def keeps_graph() -> bool:
@@ -61,14 +62,9 @@ def enable_forward_mode() -> AbstractContextManager[Any]:
     return forward_ad._set_fwd_grad_enabled(True)
 
 
-def is_tracing() -> bool:
-    """Whether `make_fx` or `torch.func.linearize` is recording torch's operations."""
+def is_recording() -> bool:
+    """Whether `make_fx`, `torch.export` or `torch.func.linearize` is recording operations."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-
-
-def is_legacy_batched(tensor: Tensor) -> bool:
-    """Whether `tensor` is batched by `is_grads_batched=True` or `vectorize=True`."""
-    return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 def is_symbolic_zero(tensor: Tensor) -> bool:
@@ -81,13 +77,13 @@ def uncompiled(fn: Callable[P, R]) -> Callable[P, R]:
 
     It would otherwise rewrite NumPy calls as torch's, and drop a Function's `jvp`.
     """
-    guarded = torch._disable_dynamo(fn)
+    guarded = cache(lambda: torch.compiler.disable(fn))
 
     @wraps(fn)
     def run(*args: P.args, **keywords: P.kwargs) -> R:
-        if torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
-            torch._dynamo.graph_break(msg=CANNOT_EXPORT)  # A strict export raises with this.
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.graph_break(msg=CANNOT_RECORD)  # Where none is allowed, this is raised.
         # The guard imports the compiler, which takes a second. Unimported, it cannot be running.
-        return (guarded if "torch._dynamo" in sys.modules else fn)(*args, **keywords)
+        return (guarded() if "torch._dynamo" in sys.modules else fn)(*args, **keywords)
 
     return run

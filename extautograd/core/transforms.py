@@ -3,13 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from functools import partial
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
 
+from extautograd.core.structure import map_tensors
 from extautograd.core.torch_private import enable_forward_mode, may_be_differentiated, uncompiled
+
+Vector = Sequence[Any]  # A tensor or None for each input, or for each output.
 
 
 def batch_first(info: Any, in_dims: Sequence[int | None], *tensors: Tensor) -> list[Tensor]:
@@ -21,22 +26,27 @@ def batch_first(info: Any, in_dims: Sequence[int | None], *tensors: Tensor) -> l
 
 
 def map_samples(
-    apply: Callable[..., Any], info: Any, in_dims: Sequence[Any], args: Sequence[Any]
+    apply: Callable[..., Any], info: Any, in_dims: Vector, args: Vector, join: bool = False
 ) -> tuple[Any, int]:
-    """The vmap rule of code that knows nothing of batches: one call a sample, stacked."""
-    if info.batch_size == 0:
+    """The vmap rule of outside code: one call a sample, or one for all if it takes a batch.
+
+    To `join` is to merge the mapped axis with the first axis of each tensor.
+    """
+    pairs, count = list(zip(args, in_dims, strict=True)), info.batch_size
+    if count == 0:
         raise ValueError(
             "vmap got no samples, and only a call can tell the shape of outside code's result. "
             "Skip empty batches."
         )
+    if join:
+        joined = [
+            batch_first(info, [d], a)[0].flatten(0, 1) if torch.is_tensor(a) else a
+            for a, d in pairs
+        ]
+        return map_tensors(lambda y: y.unflatten(0, (count, len(y) // count)), apply(*joined)), 0
     results = [
-        apply(
-            *(
-                arg.select(dim, i) if isinstance(dim, int) else arg
-                for arg, dim in zip(args, in_dims, strict=True)
-            )
-        )
-        for i in range(info.batch_size)
+        apply(*(a.select(d, i) if isinstance(d, int) else a for a, d in pairs))
+        for i in range(count)
     ]
     if isinstance(results[0], Tensor):
         return torch.stack(results), 0
@@ -65,24 +75,32 @@ def full_precision(like: Tensor) -> AbstractContextManager[Any]:
 
 @dataclass(slots=True)
 class Rule:
-    """A derivative rule that runs outside torch: `run(directions, point) -> derivatives`.
+    """A derivative that is computed outside torch: `compute(directions, point) -> derivatives`.
 
-    `directions` are gradients or tangents, and `point` is whatever the rule depends on besides.
+    `directions` are gradients or tangents, and `point` has the tensors that it depends on besides.
     """
 
-    run: Callable[[Sequence[Any], Sequence[Any]], tuple[Tensor | None, ...]]
+    compute: Callable[[Vector, Vector], Vector]
     name: str
-    stacks: bool = False  # Whether `run` takes directions with extra leading axes.
+    stacks: bool = False  # Whether `compute` takes directions with extra leading axes.
+    advice: str = (
+        "its first is computed outside torch. Write a Function whose backward uses torch "
+        "operations, as lesson 02 does, or wrap the code in external with hvp=."
+    )
+    joins = False  # Whether it takes a batch of points.
 
     @uncompiled
-    def __call__(self, directions: Sequence[Any], point: Sequence[Any]) -> tuple[Any, ...]:
-        if may_be_differentiated():
-            return Outside.apply(self, len(directions), *directions, *point)
-        return self.run(directions, point)  # An ordinary backward: spare it a second Function.
+    def __call__(self, directions: Vector, point: Vector) -> Any:
+        if not may_be_differentiated():
+            return self.compute(directions, point)  # Spared a second Function.
+        return RuleFunction.apply(self, [len(point), len(directions)], *point, *directions)
+
+    def run(self, point: Vector, directions: Vector) -> Vector:
+        return self.compute(directions, point)
 
 
-class Outside(Function):
-    """Runs a `Rule` on plain tensors, and refuses to be differentiated.
+class RuleFunction(Function):
+    """Runs a rule on plain tensors, and refuses to be differentiated.
 
     Under `torch.func`, `backward` and `jvp` get wrapped tensors that NumPy cannot read, and only
     a Function's `forward` gets them unwrapped. This one takes the point as well as the
@@ -91,36 +109,37 @@ class Outside(Function):
     """
 
     @staticmethod
-    def forward(rule: Rule, count: int, *args: Any) -> tuple[Tensor | None, ...]:
-        return rule.run(args[:count], args[count:])
+    def forward(rule: Any, sizes: list[int], *tensors: Any) -> Vector:
+        return tuple(rule.run(*grouped(tensors, sizes)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.rule_name = inputs[0].name
+        rule = inputs[0]
+        ctx.refusal = f"{rule.name} has no second derivative, and this needs one: {rule.advice}"
 
     @staticmethod
-    def backward(ctx: Any, *directions: Any) -> NoReturn:
-        raise NotImplementedError(
-            f"{ctx.rule_name} has no second derivative: its first is computed outside torch, which "
-            "cannot differentiate it. Write a Function whose backward uses torch operations, as "
-            "lesson 02 does, or wrap a function that returns the gradient in finite_difference."
-        )
+    def backward(ctx: Any, *directions: Any) -> Any:
+        raise NotImplementedError(ctx.refusal)
 
     jvp = backward
 
     @classmethod
-    def vmap(cls, info: Any, in_dims: tuple[Any, ...], rule: Rule, count: int, *args: Any) -> Any:
-        direction_dims, point_dims = in_dims[2 : 2 + count], in_dims[2 + count :]
-        one_point = not any(isinstance(dim, int) for dim in point_dims)  # As in jacrev.
-        if not one_point or (info.batch_size and not rule.stacks):
-            return map_samples(cls.apply, info, in_dims, (rule, count, *args))
-        directions = [
-            None if direction is None else batch_first(info, [dim], direction)[0]
-            for direction, dim in zip(args[:count], direction_dims, strict=True)
-        ]
+    def vmap(cls, info: Any, in_dims: Vector, rule: Any, sizes: list[int], *tensors: Any) -> Any:
+        apply, dims, n = partial(cls.apply, rule, sizes), in_dims[2:], sizes[0]
+        if any(dim is not None for dim in dims[:n]):
+            return map_samples(apply, info, dims, tensors, rule.joins)
+        if info.batch_size and not rule.stacks:  # One point and many directions, as in jacrev.
+            return map_samples(apply, info, dims, tensors)
+        pairs = zip(tensors[n:], dims[n:], strict=True)
+        stacks = [v if v is None else batch_first(info, [dim], v)[0] for v, dim in pairs]
         if rule.stacks:
-            return cls.apply(rule, count, *directions, *args[count:]), 0
+            return apply(*tensors[:n], *stacks), 0
         # The Jacobian of an empty tensor: run on zeros to learn the shapes, and keep nothing.
-        zeros = [None if direction is None else direction.sum(0) for direction in directions]
-        results = cls.apply(rule, count, *zeros, *args[count:])
-        return tuple(None if result is None else result[None][:0] for result in results), 0
+        results = apply(*tensors[:n], *map_tensors(lambda v: v.sum(0), stacks))
+        return map_tensors(lambda y: y[None][:0], results), 0
+
+
+def grouped(values: Vector, sizes: Sequence[int]) -> list[list[Any]]:
+    """A Function's inputs, which stand side by side, in lists of these lengths."""
+    rest = iter(values)
+    return [list(islice(rest, size)) for size in sizes]

@@ -5,37 +5,33 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from extautograd.core.arrays import is_variable, to_argument, to_array, widened
+from extautograd.core.arrays import is_variable, to_array, widened
+from extautograd.core.call import argument_names
 from extautograd.core.flat import element_name
-from extautograd.core.wrapping import ArrayFunction, keys_of_argument, name_of, name_of_argument
+from extautograd.core.wrapping import ArrayFunction
 from extautograd.estimate.running import Result, attempt, run_all
-from extautograd.estimate.settings import Settings, lengths, limits
+from extautograd.estimate.settings import lengths, limits
 
 
 class Arguments:
-    """`args`, for a call of `fn` under `settings`."""
+    """The tensors `args` of a wrapper's `call`, under its settings."""
 
-    def __init__(self, fn: ArrayFunction, settings: Settings, args: Sequence[Any]) -> None:
-        self.fn, self.name, self.settings, self.args = fn, name_of(fn), settings, args
-        # Each tensor by position. Real ones stay real until the call, even if `dtype` is complex,
-        # so that probes never leave the real line.
-        real, k = np.finfo(settings.dtype).dtype, settings.batch_dims
-        self.arrays = {i: to_array(a, real) for i, a in enumerate(args) if isinstance(a, Tensor)}
-        shapes = [array.shape for array in self.arrays.values()]
-        if k and (len({shape[:k] for shape in shapes}) != 1 or len(shapes[0]) < k):
-            raise ValueError(
-                f"batch_dims={k} says that all tensors share their first {k} axes, but {self.name} "
-                f"got shapes {shapes}. Use .expand() on an input that the samples share."
-            )
-        self.batch = shapes[0][:k] if k else ()  # The axes that count independent samples.
-        self.one_by_one = bool(k) and not settings.vectorized  # A call takes one sample.
+    def __init__(self, call: Any, args: Sequence[Tensor]) -> None:
+        self.call, self.name, self.args = call, call.name, args
+        self.settings = settings = call.settings
+        # Real ones stay real until the call, even if `dtype` is complex, so that probes never
+        # leave the real line.
+        self.arrays = [to_array(tensor, np.finfo(settings.dtype).dtype) for tensor in args]
+        self.batch = call.batch(args)  # The axes that count independent samples.
+        # What tells these tensors' values from those of another sample under vmap.
+        self.digest = hashlib.blake2b(b"".join(a.tobytes() for a in self.arrays)).digest()
+        self.one_by_one = bool(self.batch) and not settings.vectorized  # A call takes one sample.
         self.cost = math.prod(self.batch) if self.one_by_one else 1  # The calls for all samples.
         # `(low, high)` for each floating tensor, shaped as it is.
         given = self._by_position(settings.bounds, "bounds")
@@ -48,11 +44,7 @@ class Arguments:
 
     def label(self, position: int, index: Sequence[int] = ()) -> str:
         """What a message calls an argument, or one of its elements."""
-        return element_name(name_of_argument(self.fn, position), index)
-
-    def digest(self) -> bytes:
-        """What tells these tensors' values from those of another sample under vmap."""
-        return hashlib.blake2b(b"".join(a.tobytes() for a in self.arrays.values())).digest()
+        return element_name(self.call.name_of(position), index)
 
     def evaluate(self, bound_fn: ArrayFunction) -> Result:
         """`fn`, given with its keywords bound, at the arguments. Its exceptions come through."""
@@ -71,13 +63,7 @@ class Arguments:
         front = self.batch if self.one_by_one else ()
         columns = zip(*(result.outputs for result in results), strict=True)
         outputs = [np.reshape(column, front + column[0].shape) for column in columns]
-        for i, output in enumerate(outputs):
-            if output.shape[: len(self.batch)] != self.batch:
-                raise ValueError(
-                    f"batch_dims={len(self.batch)} says that every output starts with the axes "
-                    f"{self.batch}, but output {i} of {self.name} has shape {output.shape}. Return "
-                    "one result a sample, or pass vectorized=False if fn takes a single sample."
-                )
+        self.call.batch(self.args, outputs)
         return Result(outputs, results[0].form)
 
     def probe(self, fn: Any, moved: Any, wanted: np.ndarray, like: Result, tick: Any) -> Any:
@@ -104,8 +90,7 @@ class Arguments:
         """
 
         def copies(i: int) -> Iterator[Any]:
-            if (array := self.arrays.get(i)) is None:
-                return map(to_argument, repeat(self.args[i], int(wanted.sum())))
+            array = self.arrays[i]
             dtype = np.promote_types(array.dtype, self.settings.dtype) if i in self.bounds else None
             values = np.asarray(moved.get(i, array), dtype)
             values = np.broadcast_to(values, (len(wanted), *array.shape))
@@ -121,12 +106,13 @@ class Arguments:
         variables = [i for i, arg in enumerate(self.args) if is_variable(arg)]
         if not isinstance(setting, Mapping):
             return dict.fromkeys(variables, setting)
-        keys = [keys_of_argument(self.fn, i) for i in range(len(self.args))]
+        fn, form = self.call.fn, self.call.arguments
+        keys = [argument_names(fn, form, path) for path in (*form.paths, *form.constants)]
         for key in setting.keys() - {key for own in keys for key in own}:
             raise ValueError(
-                f"{name} has an entry for {key!r}, but {self.name} got {len(self.args)} "
-                f"argument(s): {', '.join(str(own[0]) for own in keys)}. The keys are those "
-                "names, or positions from 0."
+                f"{name} has an entry for {key!r}, but {self.name} got {len(keys)} argument(s): "
+                f"{', '.join(own[0] for own in keys)}. The keys are those names, or positions "
+                "from 0."
             )
         return {i: next((setting[k] for k in keys[i] if k in setting), None) for i in variables}
 

@@ -95,7 +95,7 @@ def diagnose(fn: ArrayFunction, *examples: Any, **settings: Any) -> Diagnosis:
 
     inputs, few = f"{n:,} input{'s' * (n > 1)} a sample", min(n, MANY)
     affordable = n <= (AFFORDABLE_IF_NOISY if found["noise"] else AFFORDABLE)
-    alone = problem.arguments.fn is fn and len(examples) == 1
+    alone = len(examples) == 1 and problem.arguments.args[0] is examples[0]
     choice: Any = smoothed, {"directions": few}, (1 + 2 * few) * cost + 4
     if linear is None:
         reason = "No probe moved the output. Try other examples, or a large width=."

@@ -1,7 +1,7 @@
 """What the estimating wrappers share: their memory, and the way from autograd to a `Problem`.
 
-A backward comes to `Call.pull_back`, which lays the call out as a `Problem` and the incoming
-gradient as a `Product`. The wrapper's `_multiply` then probes `fn` and fills the product.
+A backward comes to `EstimatedCall.pull_back`, which lays the call out as a `Problem` and the
+incoming gradient as a `Product`. The wrapper's `_multiply` then probes `fn` and fills the product.
 """
 
 import copy
@@ -12,15 +12,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from extautograd.core.arrays import Layout, is_variable, to_array
-from extautograd.core.call import OutsideCall
+from extautograd.core.arrays import is_variable, to_array
+from extautograd.core.call import flatten_call
+from extautograd.core.derivative import OutsideCall
 from extautograd.core.joined import Joined
-from extautograd.core.replay import Replay
+from extautograd.core.structure import Form
 from extautograd.core.torch_private import uncompiled
-from extautograd.core.wrapping import ArrayFunction, Wrapper, flatten_call, name_of, output_tensors
+from extautograd.core.wrapping import ArrayFunction, Wrapper, output_tensors
 from extautograd.estimate.arguments import Arguments
 from extautograd.estimate.problem import OVERFLOW, Problem
 from extautograd.estimate.product import Product
+from extautograd.estimate.running import Result
 from extautograd.estimate.settings import Settings, each, lengths
 
 LIFETIME = 200  # Steps and widths serve this many derivatives, in case `fn` changes unnoticed.
@@ -48,8 +50,8 @@ class Estimator(Wrapper):
 
     @uncompiled
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        fn, leaves, rest = flatten_call(self._fn, args, keywords)
-        return type(self)._apply(Call(self, fn, leaves, rest), *leaves)
+        x, form = flatten_call(args, keywords)
+        return type(self)._apply(EstimatedCall(self, form), x)
 
     def reset(self) -> None:
         """Forget what earlier calls have shown."""
@@ -91,59 +93,62 @@ class Estimator(Wrapper):
         return twin
 
 
-class Call(OutsideCall):
-    """One call of a wrapper. Under vmap it has many points, told apart by their digests."""
+class EstimatedCall(OutsideCall):
+    """One call of a wrapper. Under vmap it can have many points, told apart by their digests."""
 
     stacks = True
+    wrapper: Estimator
 
-    def __init__(self, wrapper: Estimator, fn: ArrayFunction, args: Any, keywords: Any) -> None:
+    def __init__(self, wrapper: Estimator, arguments: Form) -> None:
+        super().__init__(wrapper, arguments)
         if wrapper.executor:
             wrapper._let_pickle_find_fn()
-        self.wrapper, self.fn, self.settings = wrapper, fn, wrapper._settings
-        self.label = f"{wrapper._method}({name_of(fn)})"
-        self.replay = Replay(wrapper, args, keywords)
+        self.settings, self.batch_dims = wrapper._settings, wrapper._settings.batch_dims
+        self.label = f"{wrapper._method}({self.name})"
         # What forward found at each point, in full precision, which spares backward a call.
-        self.results: dict[bytes, Any] = {}
+        self.values: dict[bytes, Result] = {}
         # The draw and the memory with which to repeat a derivative, by its point and positions.
         self.repeats: dict[tuple[Any, ...], tuple[int, Any]] = {}
 
-    def evaluate(self, args: Sequence[Any]) -> Any:
-        arguments = Arguments(self.fn, self.settings, args)
-        result = arguments.evaluate(self.replay.forward(self.fn, arguments.cost))
-        if self.results and result.form.paths != self.form.paths:
-            raise ValueError(f"{arguments.name} must return the same structure for every sample.")
-        self.results[arguments.digest()], self.form = result, result.form
-        return output_tensors(result.outputs, args)
+    def evaluate(self, x: Sequence[Any]) -> Any:
+        arguments = Arguments(self, x)
+        result = self.values[arguments.digest] = arguments.evaluate(self.forward(arguments.cost))
+        self.keep_form(result.form)
+        return output_tensors(result.outputs, x)
 
-    def keep(self, output: Any) -> Layout:
-        return Layout.of(output)
+    def value_at(self, arguments: Arguments) -> Result:
+        """What forward found. A checkpoint's second forward may have come to another point."""
+        if arguments.digest not in self.values:
+            self.values[arguments.digest] = arguments.evaluate(self.again(self.fn))
+        return self.values[arguments.digest]
 
-    def pull_back(self, needed: Sequence[bool], grads: Any, point: Sequence[Any]) -> Any:
-        return self._derivatives(point, needed, grads, reverse=True)
+    def pull_back(self, needed: Sequence[bool], point: Sequence[Any], *vectors: Any) -> Any:
+        return self._derivatives(point, needed, vectors[0], reverse=True)
 
-    def push_forward(self, tangents: Sequence[Any], point: Sequence[Any]) -> Any:
+    def push_forward(self, point: Sequence[Any], *tangents: Any, nested: bool) -> Any:
         # torch gives a constant a tangent of zeros. If all are, they still tell the shapes.
-        moving = [t is not None and bool(to_array(t).any()) for t in tangents]
-        moving = moving if any(moving) else [t is not None for t in tangents]
-        return self._derivatives(point, moving, tangents, reverse=False)
+        moving = [t is not None and bool(to_array(t).any()) for t in tangents[0]]
+        moving = moving if any(moving) else [t is not None for t in tangents[0]]
+        return self._derivatives(point, moving, tangents[0], reverse=False)
 
-    def _derivatives(self, point: Any, chosen: Any, vectors: Any, reverse: bool) -> Any:
-        """The gradients of the `chosen` arguments, or the tangents of the outputs after them."""
-        args, k = point[: len(chosen)], self.settings.batch_dims
-        inputs, outputs = Joined(args, chosen, k), Joined(point[len(args) :], None, k)
+    def _derivatives(self, x: Any, chosen: Any, vectors: Any, reverse: bool) -> Any:
+        """The gradients of the `chosen` inputs, or the tangents of the outputs."""
+        arguments, k = Arguments(self, x), self.batch_dims
+        y = output_tensors(self.value_at(arguments).outputs, x)
+        inputs, outputs = Joined(x, chosen, k), Joined(y, None, k)
         source, target = (outputs, inputs) if reverse else (inputs, outputs)
         vector = source.flatten(vectors)
         total = np.zeros((*vector.shape[:-1], target.size))
         if vector.size and total.size:
             product = Product(vector.reshape(-1, *vector.shape[-2:]), target.size, reverse)
-            self._fill(product, Arguments(self.fn, self.settings, args), chosen)
+            self._fill(product, arguments, chosen)
             total = product.total.reshape(total.shape)
         if not np.isfinite(total).all() and np.isfinite(vector).all():
             raise ValueError(OVERFLOW)
         return target.unflatten(total)
 
     def _fill(self, product: Product, arguments: Arguments, chosen: Sequence[bool]) -> None:
-        wrapper, key = self.wrapper, (arguments.digest(), *chosen)
+        wrapper, key = self.wrapper, (arguments.digest, *chosen)
         draw, memory = self.repeats.get(key, (wrapper._draws, wrapper._memory))
         problem = Problem(self, arguments, np.flatnonzero(chosen).tolist(), draw)
         with problem.bar, np.errstate(all="ignore"):  # Probes meet NaN and 0 / 0, which are masked.
@@ -156,12 +161,12 @@ class Call(OutsideCall):
 
 def problem_at(wrapper: Estimator, args: Any, keywords: Any, all_tensors: bool) -> Problem:
     """A problem outside autograd: in `all_tensors`, or in those that need a gradient if any do."""
-    fn, leaves, rest = flatten_call(wrapper._fn, args, keywords)
+    leaves, form = flatten_call(args, keywords)
     floating = [i for i, x in enumerate(leaves) if is_variable(x) and x.numel()]
-    call = Call(wrapper, fn, leaves, rest)
+    call = EstimatedCall(wrapper, form)
     if not floating or not any(y.numel() for y in call.evaluate(leaves)):
         raise TypeError("This needs a floating tensor among fn's arguments, and numbers from fn.")
     positions = [
         i for i, x in enumerate(leaves) if is_variable(x) and (all_tensors or x.requires_grad)
     ]
-    return Problem(call, Arguments(fn, wrapper._settings, leaves), positions or floating, 0)
+    return Problem(call, Arguments(call, leaves), positions or floating, 0)

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from extautograd.core.arrays import placement, to_tensor
-from extautograd.core.call import function_named
+from extautograd.core.function import function_named
 from extautograd.core.stored import Stored
-from extautograd.core.wrapping import ArrayFunction, Unflattened
+from extautograd.core.wrapping import ArrayFunction
 from extautograd.estimate.columns import Columns, whole_jacobian
 from extautograd.estimate.estimator import Estimator, problem_at
 from extautograd.estimate.problem import Problem
@@ -90,7 +90,7 @@ class FiniteDifferenceWrapper(Estimator, kind="finite_difference"):
             parts = zip(problem.inputs.columns, problem.inputs.real_shapes, strict=True)
             arrays = (table[..., at].reshape(arguments.batch + shape + own) for at, own in parts)
             tensors = tuple(to_tensor(array, *where) for array in arrays)
-            if isinstance(arguments.fn, Unflattened):
+            if any(len(path) > 1 for path in arguments.call.arguments.paths):
                 return dict(zip(map(arguments.label, problem.positions), tensors, strict=True))
             return tensors if len(tensors) > 1 else tensors[0]
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from extautograd.core.arrays import widened
-from extautograd.core.call import function_named
 from extautograd.core.flat import Flattening
+from extautograd.core.function import function_named
 from extautograd.estimate import stand_in
 from extautograd.estimate.estimator import Estimator
 from extautograd.estimate.problem import FEW, MANY, Problem
@@ -93,7 +93,7 @@ class _Fitter:
         self.problem, self.rng = problem, problem.rng()
         self.widths = Widths(problem, product, np.isnan(problem.given_lengths()[0]))
         # The tensors that are not probed tell the model which sample is which.
-        others = [widened(a) for i, a in arguments.arrays.items() if i not in problem.positions]
+        others = [widened(a) for i, a in enumerate(arguments.arrays) if i not in problem.positions]
         others = others or [np.zeros((*arguments.batch, 0))]
         table = Flattening(others, len(arguments.batch)).flatten(others)
         self.context = np.nan_to_num(table, posinf=0, neginf=0)

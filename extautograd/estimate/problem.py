@@ -27,10 +27,10 @@ class Problem:
     """`y` as a function of the arguments at `positions`, for the derivative numbered `draw`."""
 
     def __init__(self, call: Any, arguments: Arguments, positions: list[int], draw: int) -> None:
-        self.wrapper, self.fn, self.arguments = call.wrapper, call.replay.again(call.fn), arguments
+        self.wrapper, self.fn, self.arguments = call.wrapper, call.again(call.fn), arguments
         self.name, self.settings = arguments.name, arguments.settings
         self.positions, self.draw = positions, draw
-        self.result = call.results.get(arguments.digest()) or arguments.evaluate(self.fn)
+        self.result = call.value_at(arguments)
         xs, ys = [arguments.arrays[i] for i in positions], list(map(widened, self.result.outputs))
         self.inputs, self.outputs = (Flattening(own, len(arguments.batch)) for own in (xs, ys))
         self.x, self.y = self.inputs.flatten(xs), self.outputs.flatten(ys)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from extautograd.core.call import function_named
+from extautograd.core.function import function_named
 from extautograd.core.wrapping import ArrayFunction
 from extautograd.estimate.estimator import Estimator
 from extautograd.estimate.problem import MANY, Problem

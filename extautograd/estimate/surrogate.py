@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from extautograd.core.arrays import is_variable
-from extautograd.core.call import function_named
+from extautograd.core.function import function_named
 from extautograd.core.structure import contents, flatten_result, map_tensors
 from extautograd.core.torch_private import uncompiled
 from extautograd.core.wrapping import ArrayFunction, as_tuple, name_of
@@ -70,7 +70,7 @@ class ModelledSurrogate(Estimator, kind="modelled surrogate"):
             result = torch.func.functional_call(self._model, frozen, copies, named)
         else:
             result = self._model(*copies, **named)
-        plain = as_tuple(form.template) == tuple(range(len(values)))
+        plain = as_tuple(form.template) == (None,) * len(values)
         lenders = as_tuple(result) if plain else [form.pick(result, i) for i in range(len(values))]
         self._require_match(values, lenders, list(contents((args, keywords))))
         outputs = [lender.to(y).clone() for y, lender in zip(values, lenders, strict=True)]

@@ -15,13 +15,12 @@ import numpy as np
 from torch import Tensor
 from torch.autograd import Function
 
-from extautograd.core import wrapping
-from extautograd.core.arrays import is_variable, to_argument
-from extautograd.core.hidden import watched
+from extautograd.core.arrays import as_numbers, is_variable, to_array
+from extautograd.core.call import Call, flatten_call
 from extautograd.core.joined import Joined
-from extautograd.core.replay import is_random
 from extautograd.core.torch_private import uncompiled
 from extautograd.core.transforms import Rule, map_samples
+from extautograd.core.wrapping import output_arrays, output_tensors, used_once
 from extautograd.estimate.finite_difference import finite_difference
 
 Vector = np.ndarray
@@ -55,22 +54,17 @@ class FiniteDifference(Function):
     """
 
     @staticmethod
-    def forward(fn: Any, step: Any, *inputs: Any) -> Any:
-        args = map(to_argument, inputs)
-        trains = any(is_variable(x) and x.requires_grad for x in inputs)
-        result = watched(fn, *args) if trains else fn(*args)
-        arrays, form = wrapping.output_arrays(result, wrapping.name_of(fn))
-        if wrapping.as_tuple(form.template) != tuple(range(len(arrays))):
-            raise TypeError("For a result in a dict or a dataclass, use finite_difference(fn).")
-        outputs = wrapping.output_tensors(arrays, inputs)
-        return outputs if isinstance(result, tuple) else outputs[0]
+    def forward(call: Call, steps: Any, *x: Tensor) -> Any:
+        arrays, form = output_arrays(call.forward()(*map(to_array, x)), call.name)
+        call.keep_form(form)
+        return output_tensors(arrays, x)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.fn, ctx.step, *args = inputs
-        ctx.outputs = Joined(wrapping.as_tuple(output))
-        ctx.several = isinstance(output, tuple)
-        wrapping.save(ctx, args)
+        ctx.call, ctx.steps, *x = inputs
+        ctx.outputs = Joined(output)
+        ctx.save_for_backward(*x)
+        ctx.save_for_forward(*x)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
@@ -84,10 +78,10 @@ class FiniteDifference(Function):
             return f.inputs.unflatten(grad_x)
 
         # Rule runs it on plain tensors, and refuses to be differentiated.
-        return None, None, *Rule(rule, "FiniteDifference", stacks=True)(grads, wrapping.saved(ctx))
+        return None, None, *Rule(rule, "FiniteDifference", stacks=True)(grads, ctx.saved_tensors)
 
     @staticmethod
-    def jvp(ctx: Any, _fn: None, _step: None, *tangents: Tensor | None) -> Any:
+    def jvp(ctx: Any, _call: None, _steps: None, *tangents: Tensor | None) -> Any:
         def rule(tangents: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
             f = _OnVectors(ctx, inputs, list(map(is_variable, inputs)))
             dx = f.inputs.flatten(tangents)
@@ -97,8 +91,7 @@ class FiniteDifference(Function):
             f.warn_if_flat(used=np.ones(ctx.outputs.size, bool))
             return ctx.outputs.unflatten(dy)
 
-        results = Rule(rule, "FiniteDifference", stacks=True)(tangents, wrapping.saved(ctx))
-        return results if ctx.several else results[0]
+        return Rule(rule, "FiniteDifference", stacks=True)(tangents, ctx.saved_tensors)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> Any:
@@ -107,22 +100,30 @@ class FiniteDifference(Function):
     @classmethod
     @uncompiled
     def apply(cls, fn: Any, step: Any, *inputs: Any) -> Any:
-        wrapper = wrapping.used_once(finite_difference(fn, step=step))  # This checks both.
-        wrapping.refuse_hidden_tensors(inputs, {})
-        steps = [_step_of(step, i) for i, x in enumerate(inputs) if is_variable(x)]
-        if any(h is None for h in steps) or any(map(is_random, inputs)):
+        if isinstance(fn, Call):  # One sample of a vmap.
+            return super().apply(fn, step, *inputs)
+        wrapper = used_once(finite_difference(fn, step=step), fn)  # This checks both.
+        x, form = flatten_call(inputs, {})
+        steps = [
+            step.get(path[0].idx) if isinstance(step, Mapping) else step for path in form.paths
+        ]
+        if any(h is None and is_variable(own) for h, own in zip(steps, x, strict=True)):
             return wrapper(*inputs)
-        return super().apply(fn, step, *inputs)
+        steps = [h if h is None else as_numbers(h, "step") for h in steps]
+        outputs = super().apply(call := Call(wrapper, form), steps, *x)
+        call.end_forward()
+        return call.results.fill(outputs)
 
 
 class _OnVectors:
     """`fn` as a function of the real vector `x`, which holds the inputs that are `chosen`."""
 
     def __init__(self, ctx: Any, args: Sequence[Any], chosen: Sequence[bool]) -> None:
-        self.fn, self.outputs, self.args = ctx.fn, ctx.outputs, args
-        self.inputs, self.name = Joined(args, chosen), wrapping.name_of(ctx.fn)
-        given = {i: to_argument(_step_of(ctx.step, i)) for i, own in enumerate(chosen) if own}
-        steps = [np.broadcast_to(h, args[i].shape) for i, h in given.items()]
+        self.call, self.outputs, self.args = ctx.call, ctx.outputs, args
+        self.inputs = Joined(args, chosen)
+        steps = [
+            np.broadcast_to(ctx.steps[i], args[i].shape) for i, own in enumerate(chosen) if own
+        ]
         self.x, self.h = self.inputs.flatten(args), self.inputs.table.per_column(steps)[0]
         if not np.all(np.abs(self.x) + self.h > np.abs(self.x)):
             raise ValueError(f"An input is not finite, or its step is lost in rounding. {_ADVICE}")
@@ -131,11 +132,12 @@ class _OnVectors:
 
     def __call__(self, x: Vector) -> Vector:
         moved = zip(self.inputs.arrays(x), self.args, strict=True)
+        arrays = [to_array(arg) if own is None else own.copy() for own, arg in moved]
         with np.errstate(all="ignore"):
-            result = self.fn(*(to_argument(arg if own is None else own) for own, arg in moved))
-        y = self.outputs.flatten(wrapping.output_arrays(result, self.name)[0])
+            result = self.call.again(self.call.fn)(*arrays)
+        y = self.outputs.flatten(output_arrays(result, self.call.name)[0])
         if not np.isfinite(y).all() or np.iscomplexobj(y):
-            raise ValueError(f"{self.name} is not finite and real at a probe, {x}. {_ADVICE}")
+            raise ValueError(f"{self.call.name} is not finite and real at a probe, {x}. {_ADVICE}")
         if np.any(x != self.x):
             self.idle |= np.array_equal(y, self.y)
             self.moved |= y != self.y
@@ -144,9 +146,7 @@ class _OnVectors:
     def warn_if_flat(self, used: np.ndarray) -> None:
         """If some probe changed no output, or no probe changed one that is `used`."""
         if self.idle or (self.moved.any() and used.any() and not self.moved[used].any()):
-            message = f"A probe left {self.name} unchanged. It is flat, or it rounds. {_ADVICE}"
-            wrapping.counter_for(self.fn)("flat", message)
-
-
-def _step_of(step: Any, position: int) -> Any:
-    return step.get(position) if isinstance(step, Mapping) else step
+            message = (
+                f"A probe left {self.call.name} unchanged. It is flat, or it rounds. {_ADVICE}"
+            )
+            self.call.wrapper._warn("flat", message)

@@ -20,26 +20,29 @@ from torch import Tensor
 from torch.autograd import Function
 
 from extautograd.core.torch_private import uncompiled
-from extautograd.core.transforms import differentiable_jvp, full_precision, map_samples
-from extautograd.core.wrapping import ArrayFunction, Wrapper, flatten_call, used_once
+from extautograd.core.transforms import differentiable_jvp, full_precision
+from extautograd.core.wrapping import ArrayFunction, Wrapper, used_once
 from extautograd.solvers import products
-from extautograd.solvers.call import SolverCall
-from extautograd.solvers.equation import Equation, LinearEquation
-from extautograd.solvers.settings import TOLERANCE, Settings
+from extautograd.solvers.equation import Equation, LinearEquation, map_equation
+from extautograd.solvers.jacobian import Jacobian
+from extautograd.solvers.residual import SolverCall
+from extautograd.solvers.settings import Settings
 
 
 def implicit(
     solver: ArrayFunction,
-    residual: Callable[..., Tensor],
+    residual: Callable[..., Any],
     *,
     batch_dims: int = 0,
     sparsity: Any = None,
     linear_solver: ArrayFunction | None = None,
-    tolerance: float = TOLERANCE,
+    tolerance: float = 1e-4,  # SciPy's solvers stop near 1e-5 by default, and should pass.
 ) -> "ImplicitWrapper":
     """Make `solver(*inputs) -> u`, any code on NumPy arrays, a differentiable function on tensors.
 
     `residual(u, *inputs)` is the equation, in torch: as many numbers as `u`, zero at the solution.
+    `u` may be a tuple or dict of arrays, in which strings and integers pass through. A module that
+    is the residual, or an input, gets gradients for its parameters.
 
     - `batch_dims` leading axes of `u` count samples whose equations are independent.
     - `sparsity` is a SciPy sparse matrix with an entry wherever one sample's `J` can have one.
@@ -92,38 +95,31 @@ class Implicit(Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> Any:
-        return map_samples(Implicit.apply, info, in_dims, inputs)
+        return map_equation(Implicit.apply, info, in_dims, *inputs)
 
     @classmethod
-    def apply(cls, solver: Any, *inputs: Any) -> Tensor:
+    def apply(cls, solver: Any, *inputs: Any) -> Any:
         if isinstance(solver, Equation | LinearEquation):  # The library's own calls.
             return super().apply(solver, *inputs)
-        return used_once(implicit(solver, inputs[0]))(*inputs[1:])
+        return used_once(implicit(solver, inputs[0]), solver)(*inputs[1:])
 
 
 class ImplicitWrapper(Wrapper, kind="implicit"):
     """What `implicit` returns."""
 
-    def __init__(
-        self,
-        fn: ArrayFunction,
-        residual: Callable[..., Tensor],
-        batch_dims: int,
-        sparsity: Any,
-        linear_solver: ArrayFunction | None,
-        tolerance: float,
-    ) -> None:
+    def __init__(self, fn: ArrayFunction, *settings: Any, **named_settings: Any) -> None:
         super().__init__(fn)
-        self._settings = Settings(residual, batch_dims, sparsity, linear_solver, tolerance)
+        self._settings = Settings(*settings, **named_settings)
 
     @uncompiled
-    def __call__(self, /, *args: Any, **keywords: Any) -> Tensor:
-        solver, leaves, rest = flatten_call(self._fn, args, keywords)
-        call = SolverCall(solver, self._settings, self._warn, leaves, rest)
-        x = [leaves[i] for i in call.places]
-        u = Implicit.apply(Equation(call), *x)
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        call = SolverCall(self, args, keywords)
+        x, batched = call.take_inputs(), self._settings.batch_dims > 0
+        equation = Equation(call, call.solve, call.residual, partial(Jacobian, call), batched)
+        u = Implicit.apply(equation, *x)
+        call.end_forward()
         call.refuse_captured_tensors(u, x)
-        return u
+        return call.unknowns(u)
 
     def _to_dict(self) -> dict[str, Any]:
-        return self._settings.arguments()
+        return {name: own for name, own in vars(self._settings).items() if name[0] != "_"}

@@ -1,1 +1,1 @@
-"""The linear solves behind `implicit`, and the checks of their answers."""
+"""The linear solves behind `implicit` and `odeint`, and the checks of their answers."""

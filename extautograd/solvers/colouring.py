@@ -5,14 +5,13 @@ of the sum belongs to just one of them. So rows are coloured until no two of one
 column, and each colour takes one product. Independent samples share their products.
 """
 
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 
-Product = Callable[[np.ndarray, bool], np.ndarray]  # J v, or J^T v if the flag is set.
+from extautograd.solvers.linear import Product, random_signs
 
 
 class Colouring(NamedTuple):
@@ -29,19 +28,19 @@ def full(n: int) -> Colouring:
     return Colouring(rows, columns, np.arange(n), np.arange(0))
 
 
-def _longest_column(n: int) -> float:
-    """The most entries that a column may have and still be coloured.
-
-    A column of k entries forces k colours, so an unknown in most equations is cheaper with a
-    product of its own. The limit leaves room for a stencil, and for a grid's whole line or two.
-    """
-    return float(10 + 2 * np.sqrt(n))
+def is_diagonal(product: Product, elements: np.ndarray) -> bool:
+    """Any two elements differ in some bit of their number, so a product for each bit can tell."""
+    bits, signs = range(int(elements.max()).bit_length()), random_signs(len(elements))
+    halves = ((elements >> bit) % 2 == side for bit in bits for side in (0, 1))
+    return not any(product(signs * half, True)[~half].any() for half in halves)
 
 
 def colour(pattern: Any) -> Colouring:
     """Give each row in turn the first colour that none of its columns has yet."""
     n = pattern.shape[0]
-    is_long = np.bincount(pattern.indices, minlength=n) > _longest_column(n)
+    # A column of k entries forces k colours, so a long one is cheaper with a product of its own.
+    # The limit leaves room for a stencil, and for a grid's whole line or two.
+    is_long = np.bincount(pattern.indices, minlength=n) > 10 + 2 * np.sqrt(n)
     pattern = pattern.copy()
     pattern.data[is_long[pattern.indices]] = 0
     pattern.eliminate_zeros()

@@ -4,18 +4,17 @@ Equations and unknowns may each have units of their own. So `J` is first equilib
 columns are scaled until each has a size near 1. Every solve and every test is in those scales.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import numpy as np
-import scipy.linalg.lapack
-import scipy.sparse.csgraph
-import scipy.sparse.linalg
+from scipy.linalg import lapack
+from scipy.sparse import csgraph, linalg
 
-from extautograd.solvers.colouring import Product
-
+Product = Callable[[np.ndarray, bool], np.ndarray]  # J v, or J^T v if the flag is set.
 SWEEPS = 4  # Rounds of equilibration. Each spreads a scale to the neighbouring equations.
 SAME_UNITS = 1e3  # Coefficients within this factor are taken to be in the same units.
+SMALLEST = 1e-6  # A probe moves an unknown that is zero by this share of the largest.
 DENSE_SHARE = 0.1  # With more of its entries than this, LAPACK factors a matrix faster.
 STRONG_DIAGONAL = 0.1  # A diagonal with this share of each column can serve as the pivots.
 LINEAR_MISS = 1e-4  # The share of b that an answer may leave. Users' own solves stop near 1e-5.
@@ -24,165 +23,134 @@ KRYLOV_MISS = 1e-10  # Where our own iterations stop, if the precision allows,
 KRYLOV_PRODUCTS = 10_000  # and about how many products each method may take.
 
 
-class SingularError(RuntimeError):
-    """`J` has no inverse. `Jacobian` catches this, and words the message for the user."""
-
-
-class SolveError(RuntimeError):
-    """An answer does not satisfy its system. The argument is the share of `b` that is left."""
-
-
-@dataclass
 class LinearSystem:
-    product: Product
-    unchecked_solve: Product
-    sizes: Product  # The product with |J|, the matrix of the entries' magnitudes.
-    rows: np.ndarray  # diag(rows) J diag(columns) is equilibrated.
-    columns: np.ndarray
-    groups: np.ndarray  # A label for each unknown. Those with the same one have the same units.
-    eps: float
+    """Solves by LU if `J` is assembled, by `own_solve` if there is one, and else by iterations.
+
+    `samples` has the sample of each unknown. `failure` is a message with a place for what failed.
+    """
+
+    def __init__(
+        self,
+        product: Product,
+        J: Any,
+        own_solve: Any,
+        samples: np.ndarray,
+        eps: float,
+        failure: str,
+    ) -> None:
+        self.product, self.J, self.own_solve = product, J, own_solve
+        self.eps, self.failure, self.entries = eps, failure, J if J is None else abs(J)
+        # Unknowns that no chain of equations links may be in any two units.
+        self.groups = samples if J is None else csgraph.connected_components(self.entries)[1]
+        self.rows = self.columns = np.ones(len(samples))
+        for _ in range(SWEEPS):  # Sinkhorn's iteration.
+            self.rows = self._balanced(self.rows, self.sizes(self.columns, False))
+            self.columns = self._balanced(self.columns, self.sizes(self.rows, True))
+        if J is not None:
+            self.factors = _lu((J * self.rows[:, None] * self.columns).tocsc())
+
+    def sizes(self, v: np.ndarray, transpose: bool) -> np.ndarray:
+        """The product with the magnitudes of `J`'s entries, or an estimate of it."""
+        if self.entries is not None:
+            return (self.entries.T if transpose else self.entries) @ v
+        return np.max([abs(self.product(v * s, transpose)) for s in random_signs((3, len(v)))], 0)
 
     def solve(self, b: np.ndarray, transpose: bool) -> np.ndarray:
         size = np.abs(b).max()
         if not 0 < size < np.inf:  # Loss scaling relies on overflows passing through.
             return np.full_like(b, np.nan if size else 0.0)
         b = b / size
-        v = self.unchecked_solve(b, transpose)
-        if not np.isfinite(v).all():
-            raise SingularError
         left, right = (self.columns, self.rows) if transpose else (self.rows, self.columns)
-        miss, whole = np.abs(left * (b - self.product(v, transpose))).max(), np.abs(left * b).max()
+        if self.own_solve:
+            v = self.own_solve(b, transpose)
+        else:
+            v = right * (self._iterate if self.J is None else self.factors)(left * b, transpose)
+        if not np.isfinite(v).all():
+            self.refuse("its answer is not finite")
+        # autograd's J^T v exposes a wrong pattern. Its J v would need a double backward.
+        found = self.product(v, transpose) if transpose or self.J is None else self.J @ v
+        miss, whole = np.abs(left * (b - found)).max(), np.abs(left * b).max()
         if not miss <= LINEAR_MISS * whole + ROUNDING * self.eps * np.abs(v / right).max():
-            raise SolveError(miss / whole)
+            self.refuse(
+                f"put back into its equation, it leaves {miss / whole:.1e} of the right side"
+            )
         return v * size
 
-    def probe(self) -> tuple[np.ndarray, np.ndarray]:
-        """A random `b` of size 1 in these scales, and the solution of `J^T v = b`."""
-        b = random_signs(np.random.default_rng(1), len(self.rows)) / self.columns
-        return b, self.solve(b, True)
+    def most_sensitive(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """One round of inverse iteration, which gives the same in any units.
 
-    def rounding(self, v: np.ndarray) -> float:
-        """The relative error that rounding `J` causes, from the size of `probe`'s solution."""
-        return self.eps * np.abs(v / self.rows).max()
+        Returns a change of `u` that the equations resist least, the adjoint of its relative size,
+        and the size of each equation's terms. Those two multiply to a condition number.
+        """
+        size = abs(u) + SMALLEST * self.columns * (abs(u / self.columns).max() or 1 / SMALLEST)
+        du = self.solve(self.sizes(size, False) * random_signs(len(u)), False)
+        adjoint = self.solve(np.where(du < 0, -1, 1) / (size + abs(du)), True)
+        return du / np.median(abs(du) / size), adjoint, self.sizes(size + abs(du), False)
 
-    def worst_rounding(self, v: np.ndarray) -> float:
-        """The same for the worst `b`, which is along `v`: one step of inverse iteration."""
-        worst = v / self.rows / np.abs(v / self.rows).max()
-        return self.eps * np.abs(self.solve(worst / self.rows, False) / self.columns).max()
+    def refuse(self, what: str) -> NoReturn:
+        raise RuntimeError(self.failure.format(what))
 
-    def rescaled(self, u: np.ndarray) -> "LinearSystem":
-        """Equilibrated again from `|u|`, for scales that vary too gradually for `SWEEPS`."""
-        rows, columns = _equilibrate(self.sizes, np.where(u, np.abs(u), np.abs(u).mean()))
-        return replace(self, rows=rows, columns=columns)
+    def _balanced(self, scales: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        if not np.all((sums > np.finfo(float).tiny) & (sums < np.inf)):
+            self.refuse("a row or a column of dr/du is zero or not finite")
+        # Estimated sums are noisy, and noisy scales slow the iterations. So only outliers count.
+        typical, slack = np.median(sums := scales * sums), SAME_UNITS**0.5 if self.J is None else 1
+        return scales / np.where((sums > typical / slack) & (sums < typical * slack), typical, sums)
 
-
-def factored(product: Product, J: Any, eps: float) -> LinearSystem:
-    """By one LU factorisation of the assembled `J`."""
-    entries = abs(J)
-
-    def sizes(v: np.ndarray, transpose: bool) -> np.ndarray:
-        return (entries.T if transpose else entries) @ v
-
-    def checking(v: np.ndarray, transpose: bool) -> np.ndarray:
-        # Check by autograd's J^T v, which exposes a wrong pattern. Its J v needs a double backward.
-        return product(v, True) if transpose else J @ v
-
-    rows, columns = _equilibrate(sizes, np.ones(J.shape[0]))
-    solve = _unscaled(_lu((J * rows[:, None] * columns).tocsc()), rows, columns)
-    return LinearSystem(checking, solve, sizes, rows, columns, _groups(entries), eps)
-
-
-def matrix_free(
-    product: Product, solve: Product | None, samples: np.ndarray, eps: float
-) -> LinearSystem:
-    """By `solve`, or else by Krylov iterations. `samples` has the sample of each unknown."""
-    n, rng = len(samples), np.random.default_rng(0)
-
-    def sizes(v: np.ndarray, transpose: bool) -> np.ndarray:
-        """About `|J| v`."""
-        return np.max([abs(product(v * random_signs(rng, n), transpose)) for _ in range(3)], 0)
-
-    def iterate(b: np.ndarray, transpose: bool) -> np.ndarray:
-        left, right = (columns, rows) if transpose else (rows, columns)
-        A = scipy.sparse.linalg.LinearOperator(
-            (n, n),
-            lambda v: left * product(right * v, transpose),
-            lambda v: right * product(left * v, not transpose),
+    def _iterate(self, b: np.ndarray, transpose: bool) -> np.ndarray:
+        left, right = (self.columns, self.rows) if transpose else (self.rows, self.columns)
+        A = linalg.LinearOperator(
+            (len(b), len(b)),
+            lambda v: left * self.product(right * v, transpose),
+            lambda v: right * self.product(left * v, not transpose),
             dtype=float,
         )
-        rtol = max(KRYLOV_MISS, ROUNDING * eps)
-        v = _krylov(A, b, rtol)
+        v = _krylov(A, b, rtol := max(KRYLOV_MISS, ROUNDING * self.eps))
         if left.max() > SAME_UNITS * left.min():  # These scales may have hidden a part of b.
             v += _krylov(A, b - A @ v, rtol)
         return v
 
-    # Scale only what differs greatly: `sizes` is noisy here, and noisy scales slow the iterations.
-    rows, columns = _equilibrate(sizes, np.ones(n), slack=np.sqrt(SAME_UNITS))
-    solve = solve or _unscaled(iterate, rows, columns)
-    return LinearSystem(product, solve, sizes, rows, columns, samples, eps)
 
-
-def random_signs(rng: np.random.Generator, shape: Any) -> np.ndarray:
-    """Numbers of either sign, from 1/2 to 1 in size. None is small enough to hide an entry."""
-    return rng.choice([-1.0, 1.0], shape) * rng.uniform(0.5, 1, shape)
+def random_signs(shape: Any) -> np.ndarray:
+    """Fixed numbers of either sign, from 1/2 to 1 in size, so that none hides an entry."""
+    numbers = np.random.default_rng(0).uniform(-0.5, 0.5, shape)
+    return numbers + np.copysign(0.5, numbers)
 
 
 def _lu(A: Any) -> Product:
-    """Solves with an equilibrated matrix."""
+    """Solves with an equilibrated matrix. One that is singular solves to infinity."""
     if A.nnz > DENSE_SHARE * A.shape[0] ** 2:
-        lu, pivots, _ = scipy.linalg.lapack.dgetrf(A.toarray())  # A zero pivot solves to inf.
-        return lambda b, transpose: scipy.linalg.lapack.dgetrs(lu, pivots, b, trans=transpose)[0]
+        lu, pivots, _ = lapack.dgetrf(A.toarray())
+        # SciPy's wrapper writes to the pivots, so threads must not share them.
+        return lambda b, transpose: lapack.dgetrs(lu, pivots.copy(), b, trans=transpose)[0]
     # The symmetric ordering has half the fill on a PDE, but far more if rows must be swapped.
-    strong = np.abs(A.diagonal()).min() > STRONG_DIAGONAL
+    strong = bool(np.abs(A.diagonal()).min() > STRONG_DIAGONAL)
     ordering = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0.001} if strong else {}
     try:
-        factors = scipy.sparse.linalg.splu(A, **ordering, options={"SymmetricMode": bool(strong)})
-    except RuntimeError:
-        raise SingularError from None
-    return lambda b, transpose: factors.solve(b, "T" if transpose else "N")
+        factors = linalg.splu(A, **ordering, options={"SymmetricMode": strong})
+    except RuntimeError as error:
+        if "singular" not in str(error):
+            raise MemoryError("The factors of dr/du do not fit. Pass a linear_solver=.") from error
+        return lambda b, transpose: b * np.inf
+    # SuperLU frees its memory only in the thread that allocated it, so its factors are copied out:
+    # A = L diag(pivots) M^T, up to the order of rows and columns.
+    pivots, orders = factors.U.diagonal(), (factors.perm_r.copy(), factors.perm_c.copy())
+    L, M = factors.L.sorted_indices(), (factors.U / pivots[:, None]).T.tocsc()
+    options = {"unit_diagonal": True, "overwrite_A": True}  # It writes only ones, on the diagonal.
+
+    def solve(b: np.ndarray, transpose: bool) -> np.ndarray:
+        (first, second), (into, back) = ((M, L), orders[::-1]) if transpose else ((L, M), orders)
+        v = linalg.spsolve_triangular(first, b[into.argsort()], **options) / pivots
+        return linalg.spsolve_triangular(second.T, v, lower=False, **options)[back]
+
+    return solve
 
 
 def _krylov(A: Any, b: np.ndarray, rtol: float) -> np.ndarray:
     """QMR is as quick as MINRES on a symmetric `A`, but may break down. LGMRES cannot."""
     size = np.linalg.norm(b) or 1  # QMR's tests for a breakdown are absolute.
     with np.errstate(all="ignore"):
-        v, _ = scipy.sparse.linalg.qmr(A, b / size, rtol=rtol, maxiter=KRYLOV_PRODUCTS // 2)
+        v, _ = linalg.qmr(A, b / size, rtol=rtol, maxiter=KRYLOV_PRODUCTS // 2)
         if not np.linalg.norm(b / size - A @ v) <= (LINEAR_MISS + rtol * np.linalg.norm(v)) / 10:
-            v, _ = scipy.sparse.linalg.lgmres(
-                A, b / size, rtol=rtol, maxiter=KRYLOV_PRODUCTS // 100
-            )
+            v, _ = linalg.lgmres(A, b / size, rtol=rtol, maxiter=KRYLOV_PRODUCTS // 100)
     return v * size
-
-
-def _equilibrate(
-    sizes: Product, columns: np.ndarray, slack: float = 1
-) -> tuple[np.ndarray, np.ndarray]:
-    """Sinkhorn's iteration. Sums within a factor `slack` of the median count as the median."""
-
-    def balanced(scales: np.ndarray, sums: np.ndarray) -> np.ndarray:
-        if not np.all((sums > np.finfo(float).tiny) & (sums < np.inf)):
-            raise SingularError
-        typical = np.median(sums := scales * sums)
-        return scales / np.where((sums > typical / slack) & (sums < typical * slack), typical, sums)
-
-    rows = np.ones_like(columns)
-    for _ in range(SWEEPS):
-        rows = balanced(rows, sizes(columns, False))
-        columns = balanced(columns, sizes(rows, True))
-    return rows, columns
-
-
-def _unscaled(solve: Product, rows: np.ndarray, columns: np.ndarray) -> Product:
-    """From a solve with the equilibrated matrix, one with `J`."""
-    return lambda b, transpose: (
-        rows * solve(columns * b, True) if transpose else columns * solve(rows * b, False)
-    )
-
-
-def _groups(sizes: Any) -> np.ndarray:
-    """Two unknowns have the same units if some equation adds them with like coefficients."""
-    n, (rows, columns) = sizes.shape[0], sizes.tocoo().coords
-    alike = sizes.data * SAME_UNITS > np.maximum.reduceat(sizes.data, sizes.indptr[:-1])[rows]
-    ends = columns[alike], n + rows[alike]  # In a graph of the unknowns, and then the equations.
-    links = scipy.sparse.csr_array((np.ones(alike.sum()), ends), (2 * n, 2 * n))
-    return scipy.sparse.csgraph.connected_components(links, directed=False)[1][:n]

@@ -14,28 +14,27 @@ NOISE = 10  # One random sample of rounding error may be this much below the rea
 ENTRY_NOISE = 1000  # and a single entry of it this much.
 
 
-class Miss:
-    """`noise` is a step that rounding alone could cause, and `tiny` the smallest normal number."""
+def measure_miss(
+    u: np.ndarray, step: np.ndarray, noise: np.ndarray, groups: np.ndarray, tiny: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """What of `step` is beyond rounding: as a share of that size, and entry by entry.
 
-    def __init__(
-        self, u: np.ndarray, step: np.ndarray, noise: np.ndarray, groups: np.ndarray, tiny: float
-    ) -> None:
-        self.u, self.step = u, step
-        distance, solution = np.abs(step), np.abs(u - step)
-        groups = _split_at_gaps(groups, solution)
+    `noise` is a step that rounding alone could cause, and `tiny` the smallest normal number.
+    """
+    distance, solution = np.abs(step), np.abs(u - step)
+    groups = _split_at_gaps(groups, solution)
 
-        def largest(v: np.ndarray) -> np.ndarray:
-            """For each unknown, the largest `|v|` among those in its units."""
-            found = np.zeros(groups.max() + 1)
-            np.maximum.at(found, groups, np.abs(v))
-            return found[groups]
+    def largest(v: np.ndarray) -> np.ndarray:
+        """For each unknown, the largest `|v|` among those in its units."""
+        found = np.zeros(groups.max() + 1)
+        np.maximum.at(found, groups, np.abs(v))
+        return found[groups]
 
-        # An unknown that should be 0 has no size of its own, and goes by that of the largest.
-        zero = solution <= ENTRY_NOISE * largest(noise) + LANDS_ON_ZERO * distance + tiny
-        sizes = np.where(largest(~zero), largest(u), ALL_ZERO if zero.all() else np.abs(u).max())
-        # Both count only what is beyond rounding: as a share of that size, and entry by entry.
-        self.relative = (distance - NOISE * largest(noise) - tiny).clip(0) / (sizes + tiny)
-        self.absolute = np.where(zero, 0, distance - ENTRY_NOISE * np.abs(noise)).clip(0)
+    # An unknown that should be 0 has no size of its own, and goes by that of the largest.
+    zero = solution <= ENTRY_NOISE * largest(noise) + LANDS_ON_ZERO * distance + tiny
+    sizes = np.where(largest(~zero), largest(u), ALL_ZERO if zero.all() else np.abs(u).max())
+    relative = (distance - NOISE * largest(noise) - tiny).clip(0) / (sizes + tiny)
+    return relative, np.where(zero, 0, distance - ENTRY_NOISE * np.abs(noise)).clip(0)
 
 
 def _split_at_gaps(groups: np.ndarray, sizes: np.ndarray) -> np.ndarray:

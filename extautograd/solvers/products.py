@@ -5,11 +5,14 @@ takes sparse tensors and Functions that have no `setup_context`.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from extautograd.core.arrays import to_array, to_derivative
 from extautograd.core.torch_private import transforms_active
 
 
@@ -66,3 +69,25 @@ def gradients(y: Tensor, x: Sequence[Tensor], grad: Tensor, **options: bool) -> 
         else [None] * len(x)
     )
     return [torch.zeros_like(t) if g is None else g for t, g in zip(x, found, strict=True)]
+
+
+class Linearisation:
+    """The graph of `f(u, *x)`, recorded once. A product with `df/du` is a walk back through it."""
+
+    def __init__(self, f: Callable[..., Tensor], u: Tensor, *x: Tensor) -> None:
+        with torch.enable_grad():
+            self.u = u.detach().requires_grad_()
+            self.r = f(self.u, *x)
+
+    def product(self, v: np.ndarray, transpose: bool) -> np.ndarray:
+        end, start = (self.r, self.u) if transpose else self._backward_graph
+        return to_array(gradients(end, [start], self.tensor(v), retain_graph=True)[0]).ravel()
+
+    def tensor(self, v: np.ndarray) -> Tensor:
+        return to_derivative(v.reshape(self.u.shape), self.u)
+
+    @cached_property
+    def _backward_graph(self) -> tuple[Tensor, Tensor]:
+        """`J^T grad` and `grad`. A walk back from one to the other multiplies by `J`."""
+        grad = torch.zeros_like(self.r, requires_grad=True)
+        return gradients(self.r, [self.u], grad, create_graph=True)[0], grad

@@ -1,34 +1,30 @@
 """What the user gave `implicit` besides the solver, validated once."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields
-from functools import cached_property
-from numbers import Integral, Real
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import scipy.sparse
-from torch import Tensor
 
-from extautograd.core.wrapping import ArrayFunction, require_callable
+from extautograd.core.wrapping import ArrayFunction, require_callable, require_count
 from extautograd.solvers.colouring import Colouring, colour
-
-TOLERANCE = 1e-4  # SciPy's solvers stop near 1e-5 or below by default, and should pass in silence.
 
 
 @dataclass
 class Settings:
-    residual: Callable[..., Tensor]
+    residual: Callable[..., Any]
     batch_dims: int
     sparsity: Any
     linear_solver: ArrayFunction | None
     tolerance: float
 
     def __post_init__(self) -> None:
+        self._colourings: dict[bytes, Colouring] = {}
         if not callable(self.residual):
             raise TypeError(f"residual must be a function on tensors, not {self.residual!r}.")
-        if not isinstance(self.batch_dims, Integral) or self.batch_dims < 0:
-            raise ValueError(f"batch_dims must be an integer from 0 up, not {self.batch_dims!r}.")
+        require_count(self.batch_dims, "batch_dims")
         if not isinstance(self.tolerance, Real) or not self.tolerance > 0:
             raise ValueError(f"tolerance must be a positive number, not {self.tolerance!r}.")
         if self.linear_solver is not None:
@@ -38,22 +34,29 @@ class Settings:
         if self.linear_solver is not None:
             raise ValueError("linear_solver replaces the solve that sparsity is for. Pass one.")
         if not scipy.sparse.issparse(self.sparsity):
-            raise TypeError(
-                f"sparsity must be a SciPy sparse matrix, not {type(self.sparsity).__name__}. "
-                "Convert it with scipy.sparse.csr_array."
-            )
-        # A copy, in which every stored entry counts, even a zero.
-        stored = scipy.sparse.coo_array(self.sparsity)
+            raise TypeError("sparsity must be a SciPy sparse matrix. Use scipy.sparse.csr_array.")
+        stored = scipy.sparse.coo_array(self.sparsity)  # Every stored entry counts, even a zero.
         self.sparsity = scipy.sparse.csr_array((np.ones(stored.nnz), stored.coords), stored.shape)
 
-    def arguments(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    def batch_of(self, unknowns: Sequence[np.ndarray]) -> tuple[int, ...]:
+        """The axes that count samples, if the solver's result fits these settings."""
+        k, shapes = self.batch_dims, [u.shape for u in unknowns]
+        if len({shape[:k] for shape in shapes}) != 1 or len(shapes[0]) < k:
+            raise ValueError(
+                f"batch_dims is {k}, and the solver's floats have the shapes {shapes}."
+            )
+        n = sum(int(np.prod(shape[k:])) for shape in shapes)
+        if self.sparsity is not None and self.sparsity.shape != (n, n):
+            raise ValueError(
+                f"sparsity has shape {self.sparsity.shape}, and must have {(n, n)}: a row for each "
+                "equation of one sample, and a column for each unknown."
+            )
+        return shapes[0][:k]
 
-    @cached_property
-    def real_colouring(self) -> Colouring:
-        return colour(self.sparsity)
-
-    @cached_property
-    def complex_colouring(self) -> Colouring:
-        """A complex entry links two real unknowns to two real equations."""
-        return colour(scipy.sparse.kron(self.sparsity, np.ones((2, 2)), "csr"))
+    def colouring(self, elements: np.ndarray) -> Colouring:
+        """Of `sparsity`, or else of a diagonal, whose rows and columns repeat as `elements` do."""
+        if (key := elements.tobytes()) not in self._colourings:
+            diagonal = scipy.sparse.eye_array(elements[-1] + 1, format="csr")
+            pattern = diagonal if self.sparsity is None else self.sparsity
+            self._colourings = {key: colour(pattern[elements][:, elements])}
+        return self._colourings[key]

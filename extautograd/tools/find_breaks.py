@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from extautograd.core.arrays import is_variable
+from extautograd.core.call import name_of_position
 from extautograd.core.stored import Stored
-from extautograd.core.wrapping import name_of_argument
 from extautograd.tools.graph import node_of, nodes, tensors_in
 from extautograd.tools.state import ignoring_warnings, module_of, require_function, undisturbed
 from extautograd.tools.watcher import Break, Watcher, watching
@@ -58,7 +58,7 @@ def find_breaks(fn: Callable[..., Any], *args: Any) -> Breaks:
         copies = [_own_copy(arg, follow_all) for arg in args]
         forward = getattr(fn, "forward", fn)
         inputs = [
-            (name_of_argument(forward, i), x)
+            (name_of_position(forward, i), x)
             for i, arg in enumerate(copies)
             for x in tensors_in(arg)
         ]

@@ -109,10 +109,10 @@ def reads_a_global(x):
 def test_a_trainable_tensor_in_a_closure_or_a_global_is_refused(wrap):
     gain, x = leaf(2.0) * 1, leaf(1.0)
     cases = [
-        (lambda a: a * gain.detach().numpy(), "reads gain"),
-        (lambda a: a * gain.numpy(), "reads gain"),
-        (reads_a_global, "reads GAIN"),
-        (lambda a: reads_a_global(a), r"reads something of shape \(\)"),
+        (lambda a: a * gain.detach().numpy(), r"at `.*a \* gain\.detach"),
+        (lambda a: a * gain.numpy(), r"at `.*a \* gain\.numpy"),
+        (reads_a_global, r"at `return x \* GAIN"),
+        (lambda a: reads_a_global(a), r"of shape \(\).* at `return x \* GAIN"),
     ]
     for fn, words in cases:
         f = wrap(fn)

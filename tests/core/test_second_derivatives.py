@@ -138,7 +138,7 @@ def test_hessians_under_vmap(hvp, tolerance, argnums, modes):
 @pytest.mark.parametrize(
     "higher",
     [
-        lambda f: jacfwd(jacfwd(f)),
+        lambda f: jacfwd(jacfwd(jacfwd(f))),
         lambda f: jacrev(jacrev(jacrev(f))),
         lambda f: jacfwd(jacfwd(jacrev(f))),
     ],

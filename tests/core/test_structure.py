@@ -195,11 +195,11 @@ def test_estimate_and_diagnose_take_structures():
     assert ea.diagnose(fn, given).method == "finite_difference"
 
 
-def test_the_reference_function_refuses_them():
-    with pytest.raises(TypeError, match="Argument 0, a Spring, holds a tensor"):
-        ea.FiniteDifference.apply(lambda spring: 0.0, 0.1, Spring(leaf(1.0)))
-    with pytest.raises(TypeError, match=r"use finite_difference\(fn\)"):
-        ea.FiniteDifference.apply(lambda x: {"y": x}, 0.1, leaf(1.0))
+def test_the_reference_function_takes_them_too():
+    def f(k):
+        return ea.FiniteDifference.apply(lambda own: {"y": own["k"] ** 2}, 0.1, {"k": k})["y"]
+
+    close(gradient(f, leaf(3.0)), 6)
 
 
 def dual(f):
@@ -215,7 +215,7 @@ def dual(f):
 @pytest.mark.parametrize("read", [lambda k: k.item(), lambda k: k, lambda k: k.data.numpy()])
 def test_a_trainable_tensor_read_from_an_object_is_refused(wrap, mode, read):
     f = wrap(lambda x, model: read(model.parts["a"][0]))
-    with pytest.raises(TypeError, match=r"reads model\.parts\['a'\]\[0\].*dict or dataclass"):
+    with pytest.raises(TypeError, match=r"reads a tensor of shape \(\).*dict or dataclass"):
         mode(lambda k: f(torch.ones(()), types.SimpleNamespace(parts={"a": [k]})))(leaf(2.0))
 
 
@@ -230,7 +230,7 @@ def test_a_trainable_tensor_read_from_an_object_is_refused(wrap, mode, read):
     ],
 )
 def test_and_from_anything_else_that_refers_to_it(hide, read):
-    with pytest.raises(TypeError, match="reads box"):
+    with pytest.raises(TypeError, match=r"reads a tensor .* at `\(lambda k"):
         ea.external(lambda x, box: read(box))(leaf(1.0), hide(leaf(2.0)))
 
 
@@ -246,7 +246,9 @@ def test_a_module_may_be_passed_if_its_weights_are_unread_or_frozen():
 
     model, x = Model(2, 1).double(), random(2)
     close(gradient(model.unread, x), [2, 2], 1e-8)
-    with pytest.raises(TypeError, match=r"read reads self\._parameters\['weight'\]"):
+    with pytest.raises(
+        TypeError, match=r"read reads a tensor of shape \(1, 2\).* at `return self\("
+    ):
         model.read(x)
     with torch.no_grad():
         close(model.read(x), model(x))

@@ -88,7 +88,7 @@ def test_export_is_refused_with_the_way_out(name, strict):
             return ALL[name][0](x)
 
     kind = RuntimeError if strict else NotImplementedError
-    with pytest.raises(kind, match=r"torch\.export records.*custom_op"):
+    with pytest.raises(kind, match=r"torch\.export.* record torch.*custom_op"):
         torch.export.export(Model(), (X,), strict=strict)
 
 

@@ -187,7 +187,7 @@ def test_array_arguments_are_kept_as_they_were(wrap):
         ("3", "got str '3'"),
         ({"a": {1}}, r"Output\['a'\] of fn is not numeric: got set"),
         ([np.ones(2), np.ones(3)], "a tuple of those"),
-        ((1.0, "ok"), "Output 1 of fn is not numeric"),
+        ((1.0, {2}), "Output 1 of fn is not numeric"),
         ((), "empty tuple"),
         (np.ma.masked_invalid([1, np.nan]), "masked"),
     ],

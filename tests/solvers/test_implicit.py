@@ -44,13 +44,14 @@ def matrix_free(monkeypatch):
 
 @pytest.fixture
 def factorisations(monkeypatch):
-    made, factored = [], linear.factored
+    made = []
 
-    def watched(*args):
-        made.append(weakref.ref(system := factored(*args)))
-        return system
+    class Watched(linear.LinearSystem):
+        def __init__(self, *args):
+            super().__init__(*args)
+            made.append(weakref.ref(self))
 
-    monkeypatch.setattr(linear, "factored", watched)
+    monkeypatch.setattr(linear, "LinearSystem", Watched)
     return made
 
 

@@ -388,7 +388,7 @@ def test_a_residual_with_no_double_backward_gives_no_silent_zero(square):
 @pytest.mark.parametrize(
     ("solver", "residual", "words"),
     [
-        (lambda x: (x, True), cube, "returned a tuple"),
+        (lambda x: (x, 0.5), lambda u, x: u[0] - x, "one equation for each"),
         (np.cbrt, lambda u, x: [u - x], "must return one tensor"),
         (np.cbrt, lambda u, x: cube(u, x).sum(), "one equation for each"),
         (np.cbrt, lambda u, x: cube(u, x) + 0j, "both complex"),

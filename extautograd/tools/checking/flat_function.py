@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from extautograd.core.arrays import is_variable, to_array
+from extautograd.core.call import name_of_position
 from extautograd.core.flat import Flattening
-from extautograd.core.wrapping import name_of_argument
 from extautograd.tools.graph import is_custom, nodes, tensors_in
 
 Copier = Callable[[Tensor], Tensor]
@@ -54,7 +54,7 @@ class FlatFunction:
         self.fn, self.positions = fn, positions
         self.args = [arg.detach() if isinstance(arg, Tensor) else arg for arg in args]
         forward = getattr(fn, "forward", fn)
-        self.names = list(names) or [name_of_argument(forward, i) for i in positions]
+        self.names = list(names) or [name_of_position(forward, i) for i in positions]
         self.inputs = [self.args[i] for i in positions]  # The tensors that vary,
         self.x = flat(self.inputs)  # and their values as one vector.
         self.columns = Flattening(self.inputs).columns  # The slice of x that each input takes.
