@@ -23,6 +23,7 @@ from extautograd.reference.eig import Eig, Eigh, eig, eigh
 from extautograd.reference.finite_difference import FiniteDifference
 from extautograd.reference.implicit import Implicit, implicit
 from extautograd.reference.mul_constant import MulConstant, mul_constant
+from extautograd.reference.odeint import odeint
 from extautograd.reference.polynomial import Polynomial, polynomial
 from extautograd.tools.batch_jacobian import batch_jacobian
 from extautograd.tools.check import check
@@ -54,6 +55,7 @@ __all__ = [
     "implicit",
     "matrix_function",
     "mul_constant",
+    "odeint",
     "polynomial",
     "row_pointers",
     "smoothed",

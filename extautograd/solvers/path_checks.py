@@ -1,0 +1,89 @@
+"""What a derivative of `odeint` rests on: rates that autograd sees whole, and an accurate path."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from extautograd.solvers.mesh import Mesh
+from extautograd.solvers.residual_checks import Equations, cut_message, find_cut, shaken
+
+SMALLEST_JUMP = 1e-4  # As a share of the rates beside it.
+HALVINGS = 40  # They leave 1e-12 of a step,
+NUDGE = 1e-10  # so a switch that moves by this share has left that bracket.
+
+
+def require_differentiable(mesh: Mesh, residual: Equations, moving: Sequence[bool]) -> None:
+    call, point = mesh.call, (mesh.stages, *mesh.x)
+    with torch.enable_grad():
+        if residual(*point).requires_grad:
+            raise TypeError(
+                f"{call.name} reads a tensor that needs a gradient from a closure or an object. "
+                "Pass it, or the module that holds it, in args."
+            )
+    if (time := find_switch(mesh, moving)) is not None:
+        raise RuntimeError(
+            f"{call.name} jumps at t = {time:.6g}, at a switch that depends on the state or on an "
+            "argument. The derivative would miss how that time moves. Find the time with implicit, "
+            "and call odeint on each side, as docs/odes.md shows. Or smooth it with a sigmoid."
+        )
+    tangent = mesh.solve(shaken(mesh.stages), False)
+    tangent /= (tangent / mesh.sizes).abs().max() or 1
+    if (cut := find_cut(residual, point, moving, mesh.weights, tangent)) is not None:
+        raise RuntimeError(cut_message(call.name, call.name_of(cut - 1) if cut else "the state"))
+
+
+def find_switch(mesh: Mesh, moving: Sequence[bool]) -> float | None:
+    """The time of a jump in the rates that moves with the state, or with an input that is moving.
+
+    Each step is halved again and again, towards the larger second difference of the rates.
+    That shrinks to nothing on a curve or at a kink, and stays as it is at a jump.
+    """
+    call, x, times = mesh.call, mesh.x, mesh.times
+    states = torch.cat([call.packed(x[1])[None], mesh.stages[:, -1]])
+    size = call.slopes(times, states, x).abs()
+    unseen = (call.integrator.rtol * mesh.sizes + call.atol) / abs(times[-1] - times[0])
+    least = SMALLEST_JUMP * (size[:-1] + size[1:]) + unseen
+    t, y = (torch.stack([v[:-1], v[1:]], 1) for v in (times, states))  # The ends of each bracket.
+    for _ in range(HALVINGS):
+        t, y = _with_middles(_with_middles(t)), _with_middles(_with_middles(y))
+        bends = call.slopes(t, y, x).diff(n=2, dim=1)[:, ::2].abs() / least[:, None]
+        worst, half = bends.nan_to_num().amax((2, 3)).max(1)
+        if not len(kept := (worst > 1).nonzero()):
+            return None
+        ends = 2 * half[kept] + torch.tensor([0, 2], device="cpu")
+        t, y, least = t[kept, ends], y[kept, ends], least[kept[:, 0]]
+
+    # A switch at a fixed time is harmless. Any other crosses an end of its bracket when nudged.
+    rates, point = call.slopes(t, y, x), [y, *x]
+    jump = rates.diff(dim=1).abs().maximum(least[:, None])
+    for i in [0, *(i + 1 for i in range(2, len(x)) if moving[i])]:
+        nudge = NUDGE * shaken(point[i].where(point[i] != 0, 1) if i else mesh.sizes)
+        for moved in (point[i] + nudge, point[i] - nudge):
+            state, *inputs = *point[:i], moved, *point[i + 1 :]
+            crossed = ((call.slopes(t, state, inputs) - rates).abs() > jump / 2).flatten(2).any(2)
+            if crossed.any():
+                return float(t[crossed][0])
+    return None
+
+
+def _with_middles(points: Tensor) -> Tensor:
+    """With one more point between each two, along the second axis."""
+    doubled = points.repeat_interleave(2, 1)
+    return (doubled[:, :-1] + doubled[:, 1:]) / 2
+
+
+def warn_of_miss(mesh: Mesh, residual: Equations, tolerance: float) -> None:
+    """A Newton step on the equations is the error that the solver has gathered along its path."""
+    call, sizes = mesh.call, mesh.stages.abs().amax((0, 1))
+    error = mesh.solve(residual(mesh.stages, *mesh.x), False)[:, -1].abs()
+    # An unknown may stay below atol. If all of them do, atol is too large for these units.
+    small = torch.minimum(100 * call.atol, tolerance * sizes.amax(1, keepdim=True))
+    if (missed := ~(error <= tolerance * sizes + small)).any():
+        call.wrapper._warn(
+            "miss",
+            f"From t = {mesh.times[missed.nonzero()[0, 0]]:.6g} on, the solver's path misses the "
+            f"ODE of {call.name} by up to {(error / (sizes + call.atol))[missed].max():.1e} of an "
+            "unknown's size, so the derivative is off too. Tighten rtol and atol, or shorten the "
+            "time if the system is chaotic. A solver= must solve these same rates.",
+        )
