@@ -16,6 +16,7 @@ from extautograd.core.arrays import to_array
 from extautograd.solvers.linear import random_signs
 from extautograd.solvers.products import Linearisation
 from extautograd.solvers.rates import RatesCall
+from extautograd.solvers.residual_checks import shaken
 
 # Radau IIA, of order 5. Row i of WEIGHTS integrates, from 0 to node i, the parabola through them.
 NODES = torch.from_numpy(np.array([(4 - 6**0.5) / 10, (4 + 6**0.5) / 10, 1]))
@@ -23,6 +24,7 @@ _POWERS = torch.vander(NODES, increasing=True)
 WEIGHTS = _POWERS * NODES[:, None] / torch.arange(1, 4, device="cpu") @ _POWERS.inverse()
 MOST_NUMBERS = 250_000_000  # In the blocks of one mesh, which is 2 GB.
 FEWEST_STEPS, MOST_STEPS = 16, 1_000_000
+LINEAR = 1e-6  # A relative change of the path to which its derivatives respond in proportion.
 DIES = -12  # A mode whose logarithm falls by more than this in a step need not be followed.
 
 
@@ -80,9 +82,24 @@ class Mesh:
         return torch.from_numpy(v).transpose(1, 2).contiguous()
 
     @cached_property
+    def error(self) -> Tensor:
+        """A Newton step on the equations, which is the error that the solver gathered on its way."""
+        return self.solve(self.call.residual(self, self.stages, *self.x), False)
+
+    @cached_property
+    def nudged(self) -> tuple["Mesh", float]:
+        """This mesh with a share of that error taken off, and the share.
+
+        It is small, since a late path differs from the true one in no linear way at a steep front.
+        """
+        share = LINEAR / max(LINEAR, float((self.error / self.sizes).abs().max()))
+        stages = self.stages - share * self.error
+        return Mesh(self.call, self.x, lambda _: stages, self.times, self.outputs), share
+
+    @cached_property
     def weights(self) -> Tensor:
         """The adjoint of a random loss, by which the checks weigh the equations."""
-        adjoint = self.solve(torch.from_numpy(random_signs(self.stages.shape)) / self.sizes, True)
+        adjoint = self.solve(shaken(1 / self.sizes).expand_as(self.stages), True)
         return adjoint / adjoint.abs().max()
 
     @cached_property

@@ -1,20 +1,22 @@
 """What a derivative of `odeint` rests on: rates that autograd sees whole, and an accurate path."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from extautograd.solvers.mesh import Mesh
-from extautograd.solvers.residual_checks import Equations, cut_message, find_cut, shaken
+from extautograd.solvers.residual_checks import cut_message, find_cut, shaken
 
 SMALLEST_JUMP = 1e-4  # As a share of the rates beside it.
 HALVINGS = 40  # They leave 1e-12 of a step,
 NUDGE = 1e-10  # so a switch that moves by this share has left that bracket.
 
 
-def require_differentiable(mesh: Mesh, residual: Equations, moving: Sequence[bool]) -> None:
+def require_differentiable(mesh: Mesh, moving: Sequence[bool]) -> None:
     call, point = mesh.call, (mesh.stages, *mesh.x)
+    residual = partial(call.residual, mesh)
     with torch.enable_grad():
         if residual(*point).requires_grad:
             raise TypeError(
@@ -27,7 +29,8 @@ def require_differentiable(mesh: Mesh, residual: Equations, moving: Sequence[boo
             "argument. The derivative would miss how that time moves. Find the time with implicit, "
             "and call odeint on each side, as docs/odes.md shows. Or smooth it with a sigmoid."
         )
-    tangent = mesh.solve(shaken(mesh.stages), False)
+    # The response to a steady push, in which a term counts as much as it does in a gradient.
+    tangent = mesh.solve(mesh.stages.abs() * shaken(torch.ones_like(mesh.sizes)), False)
     tangent /= (tangent / mesh.sizes).abs().max() or 1
     if (cut := find_cut(residual, point, moving, mesh.weights, tangent)) is not None:
         raise RuntimeError(cut_message(call.name, call.name_of(cut - 1) if cut else "the state"))
@@ -73,17 +76,17 @@ def _with_middles(points: Tensor) -> Tensor:
     return (doubled[:, :-1] + doubled[:, 1:]) / 2
 
 
-def warn_of_miss(mesh: Mesh, residual: Equations, tolerance: float) -> None:
-    """A Newton step on the equations is the error that the solver has gathered along its path."""
+def warn_of_error(mesh: Mesh, in_derivative: float, tolerance: float) -> None:
+    """Warn if the solver's error matters, at the output times or in a derivative."""
     call, sizes = mesh.call, mesh.stages.abs().amax((0, 1))
-    error = mesh.solve(residual(mesh.stages, *mesh.x), False)[:, -1].abs()
     # An unknown may stay below atol. If all of them do, atol is too large for these units.
-    small = torch.minimum(100 * call.atol, tolerance * sizes.amax(1, keepdim=True))
-    if (missed := ~(error <= tolerance * sizes + small)).any():
+    small = torch.minimum(100 * call.atol / tolerance, sizes.amax(1, keepdim=True))
+    in_result = (mesh.error[mesh.outputs[1:] - 1, -1] / (sizes + small)).nan_to_num().abs().max()
+    if max(in_result, in_derivative) > tolerance:
         call.wrapper._warn(
             "miss",
-            f"From t = {mesh.times[missed.nonzero()[0, 0]]:.6g} on, the solver's path misses the "
-            f"ODE of {call.name} by up to {(error / (sizes + call.atol))[missed].max():.1e} of an "
-            "unknown's size, so the derivative is off too. Tighten rtol and atol, or shorten the "
-            "time if the system is chaotic. A solver= must solve these same rates.",
+            f"The solver's path misses the ODE of {call.name}, so that the result is off by about "
+            f"{in_result:.0e} and this derivative by {in_derivative:.0e}, relatively. Tighten rtol "
+            "and atol, or shorten the time if the system is chaotic. A solver= must solve these "
+            "same rates.",
         )

@@ -26,6 +26,8 @@ MOST_UNKNOWNS = 200  # Of one sample. A step stores 9 n**2 numbers.
 
 
 class RatesCall(TorchCall):
+    residual: Callable[..., Tensor]  # Of `(mesh, stages, *x)`. A subclass gives it.
+
     def __init__(
         self, rates: Any, y0: Tensor, t: Any, args: Any, batch_dims: int, integrator: Integrator
     ) -> None:
@@ -43,6 +45,8 @@ class RatesCall(TorchCall):
                 f"A sample has {self.n:,} real unknowns, and odeint takes {MOST_UNKNOWNS}. If y0 "
                 "is a batch, pass batch_dims. A large neural ODE belongs in torchdiffeq."
             )
+        if integrator.atol.shape != y0.shape[y0.ndim - integrator.atol.ndim :]:
+            raise ValueError("atol must be a number, or have the shape of y0 or of one sample.")
         atol = torch.tensor(np.broadcast_to(integrator.atol, y0.shape))
         self.atol = self.packed(atol * (1 + 1j) if self.is_complex else atol)
         self.mode: Callable[[], AbstractContextManager[Any]] = nullcontext

@@ -22,7 +22,7 @@ from extautograd.core.transforms import Vector
 from extautograd.solvers import products
 from extautograd.solvers.call import digest
 from extautograd.solvers.mesh import Mesh, first_mesh, has_room
-from extautograd.solvers.path_checks import require_differentiable, warn_of_miss
+from extautograd.solvers.path_checks import require_differentiable, warn_of_error
 from extautograd.solvers.rates import RatesCall
 
 DOUBTFUL = 1e-3  # A larger relative error warns, unless rtol itself allows it.
@@ -45,7 +45,6 @@ class RefinedCall(RatesCall, OutsideCall):
     """A subclass gives the equations on a mesh, and the solution as a function of the inputs."""
 
     order, results = sys.maxsize, BARE
-    residual: Callable[..., Tensor]
     solution: Callable[..., Tensor]
 
     @cached_property
@@ -99,33 +98,33 @@ class RefinedCall(RatesCall, OutsideCall):
                 f = partial(_along, f, dx, path.y)
             return [f(*path.x)] if grad is None else products.vjp(f, path.x, needed, grad)
 
-        if is_new := moving not in path.checked:
-            mesh = self._mesh(path, 0)
-            require_differentiable(mesh, partial(self.residual, mesh), moving)
+        if moving not in path.checked:
+            require_differentiable(self._mesh(path, 0), moving)
             path.checked.add(moving)
         new, rtol = derivative(self._mesh(path, 0)), self.integrator.rtol
         if not all(v is None or v.isfinite().all() for dx in [[grad], *tangents] for v in dx):
             return new  # Loss scaling relies on overflows passing through.
-        doubtful = max(DOUBTFUL, 30 * rtol)
+        change, doubtful = partial(self._change, path, grad, tangents), max(DOUBTFUL, 30 * rtol)
         for halvings in count(1):
-            mesh = self._mesh(path, halvings)
-            old, new, steps = new, derivative(mesh), len(mesh.h)
-            change = partial(self._change, path, grad, tangents, old, new)
+            old, new = new, derivative(mesh := self._mesh(path, halvings))
+            enough = halvings >= MOST_HALVINGS and len(mesh.h) > FEW_STEPS
             # Each halving costs twice as much as the last, so less is asked of it.
-            if change(lambda x: x.abs().clamp(min=1)) <= min(25 * rtol * 4**halvings, doubtful):
+            still = change(old, new, _at_least_one) <= min(25 * rtol * 4**halvings, doubtful)
+            if still or enough or not has_room(self, 2 * len(mesh.h)):
                 break
-            if (halvings >= MOST_HALVINGS and steps > FEW_STEPS) or not has_room(self, 2 * steps):
-                # An input that is far below 1 may have small units. That is no cause to warn.
-                if (error := change(lambda x: x.abs().where(x != 0, 1))) > doubtful:
-                    self.wrapper._warn(
-                        "mesh",
-                        f"The derivative through {self.name} still changed by {error:.1e} on going "
-                        f"to {steps:,} steps. The rates may be rough, or vary faster than the "
-                        "path shows. Tighten rtol and atol, or solve shorter spans of time.",
-                    )
-                break
-        if is_new:
-            warn_of_miss(mesh, partial(self.residual, mesh), doubtful)
+        if not still and (error := change(old, new, _own_size)) > doubtful:
+            self.wrapper._warn(
+                "mesh",
+                f"The derivative through {self.name} still changed by {error:.1e} on going to "
+                f"{len(mesh.h):,} steps. The rates may be rough, or vary faster than the path "
+                "shows. Tighten rtol and atol, or solve shorter spans of time.",
+            )
+            return new
+        # No mesh mends an error in the path itself, so see what that does to the derivative.
+        nudged, share = self._mesh(path, halvings - 1).nudged
+        pairs = zip(old, derivative(nudged), strict=True)
+        corrected = [a if a is None else a + (b - a) / share for a, b in pairs]
+        warn_of_error(mesh, change(corrected, old, _own_size), doubtful)
         return new
 
     def _change(
@@ -159,6 +158,15 @@ class RefinedCall(RatesCall, OutsideCall):
 
 def _along(f: Callable[..., Tensor], dx: Vector, like: Tensor, *x: Tensor) -> Tensor:
     return products.jvp(f, x, dx, like)
+
+
+def _own_size(x: Tensor) -> Tensor:
+    return x.abs().where(x != 0, 1)
+
+
+def _at_least_one(x: Tensor) -> Tensor:
+    """A tiny input may be near zero, or in small units. That is cause to refine, but not to warn."""
+    return x.abs().clamp(min=1)
 
 
 def _copied(tensor: Tensor) -> Tensor:
