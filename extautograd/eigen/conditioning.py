@@ -1,98 +1,75 @@
-"""Whether eigenvectors are accurate enough to differentiate, whatever the loss.
+"""The first rule of the guard: refuse eigenvectors that are too poor to differentiate.
 
 The derivative multiplies by `V^-1` and divides by eigenvalue gaps. The first magnifies round-off
-if the matrix is nearly defective, and the second magnifies the residual of an inexact solver.
+if the matrix is nearly defective, and the second magnifies the solver's residual.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
+from extautograd.core.arrays import to_array
+from extautograd.eigen import spectra
 from extautograd.eigen.clusters import SKEW, describe_pair
-from extautograd.eigen.spectra import (
-    EPS64,
-    ROUND_OFF,
-    adjoint,
-    error_bounds,
-    gaps_of,
-    largest_entry,
-)
+from extautograd.eigen.spectra import ROUND_OFF, adjoint, gaps_of, indices_of
 
 MAX_MIXING = 1e-2  # A solver that mixes two vectors by a larger fraction has not separated them.
 MAX_ERROR = 1e-3  # Round-off that is magnified past this leaves fewer than three digits.
 
 
-class Eigenpairs(NamedTuple):
-    """The decomposition `A = V diag(L) V_inv` of each matrix of a batch."""
+class Spectrum:
+    """Eigenpairs with values known to `eps`. `V_inv` is None if the problem is Hermitian."""
 
-    A: np.ndarray  # (..., n, n)
-    L: np.ndarray  # (..., n): the eigenvalues.
-    V: np.ndarray  # (..., n, n): the right eigenvectors, as unit columns.
-    V_inv: np.ndarray  # (..., n, n): the left eigenvectors, as rows.
-    conditions: np.ndarray  # (..., n): each eigenvalue's condition number, its left vector's norm.
-    eps: float  # The round-off of the dtype that holds L and V.
-
-
-def require_independent(pairs: Eigenpairs) -> None:
-    """Refuse a defective or nearly defective matrix: one whose eigenvectors are nearly parallel."""
-    A, L, V, V_inv, conditions, eps = pairs
-    parallel, gaps = ~(eps * conditions <= MAX_ERROR), gaps_of(L)
-    cheap_bound = ROUND_OFF * eps * L.shape[-1] * largest_entry(A) * conditions[..., None]
-    if not parallel.any() and (gaps <= cheap_bound).sum() > L.size:  # More than the diagonal.
-        # Round-off splits a defective eigenvalue into values well within their own errors.
-        error = error_bounds(A, L, V, V_inv, eps)[0] / 2
-        split = (gaps > 0) & (gaps <= error[..., None, :] + error[..., None])
-        parallel = split.any(-1) & (conditions > ROUND_OFF)
-        # If it leaves them equal, their vectors have a nearly singular Gram matrix. The basis
-        # that `clusters.merge` gives to a sound cluster does not.
-        gram_values, gram_vectors = np.linalg.eigh((gaps == 0) * (adjoint(V) @ V))
-        parallel |= (gram_values[..., :1] < SKEW**2) & (np.abs(gram_vectors[..., 0]) > SKEW)
-    refuse_parallel(parallel, conditions)
+    def __init__(self, eps: float, V_inv: Any, A: Any, L: Any, V: Any, M: Any = None) -> None:
+        self.eps, self.A, self.L, self.V, self.V_inv, self.M = eps, A, L, V, V_inv, M
+        self.gaps = gaps_of(L) + np.diag(np.full(L.shape[-1], np.inf))  # None is close to itself.
+        # The largest |L|. eigsh does not compute that one, and passes A's norm in place of A.
+        self.scale = np.abs(L).max(-1)[..., None, None] if A.ndim else A
+        # Each eigenvalue's condition number `|w| |v|`, and its minimum over all units for A's rows.
+        # The second is what magnifies round-off, as floating point keeps its digits in any units.
+        self.conditions = self.balanced = np.ones(L.shape)
+        if V_inv is not None:
+            self.conditions = np.linalg.norm(V_inv, axis=-1)
+            self.balanced = np.abs(V_inv * V.mT).sum(-1)
 
 
-def require_converged(pairs: Eigenpairs) -> None:
-    """Refuse vectors that a user's solver left mixed, because it stopped short of round-off."""
-    A, L, V, V_inv, conditions, eps = pairs
-    gaps, residuals = gaps_of(L), error_bounds(A, L, V, V_inv, eps)[1]
-    rounding = ROUND_OFF * eps * L.shape[-1] ** 0.5 * largest_entry(A) * conditions[..., None]
-    if (mixed := (gaps > 0) & (residuals > np.maximum(MAX_MIXING * gaps, rounding))).any():
+def require_accurate(s: Spectrum, lapack: bool, grads: Any) -> None:
+    """Refuse nearly parallel vectors, and a loss that tells apart two that the solver has mixed.
+
+    `lapack` vouches that the residual is round-off of A's norm. Forward mode has no `grads`.
+    """
+    refuse_parallel(~(s.eps * s.conditions <= MAX_ERROR), s.conditions)
+    cheap_bound = ROUND_OFF * s.eps * s.L.shape[-1] * spectra.largest_entry(s.A)
+    if lapack and (MAX_MIXING * s.gaps > cheap_bound * s.conditions[..., None]).all():
+        return
+    A, left = (s.A / 2 + adjoint(s.A) / 2, adjoint(s.V)) if s.V_inv is None else (s.A, s.V_inv)
+    errors, rounding, residuals = spectra.error_bounds(A, s.L, s.V, left, s.eps, s.M)
+    if s.V_inv is not None:
+        # A defective eigenvalue comes out as values well within their own errors, whose vectors
+        # have a nearly singular Gram matrix. The basis that a sound cluster was given does not.
+        within = 2 * gaps_of(s.L) <= errors[..., None] + errors[..., None, :]
+        values, mixes = np.linalg.eigh(within * (adjoint(s.V) @ s.V))
+        refuse_parallel((values[..., :1] < SKEW**2) & (np.abs(mixes[..., 0]) > SKEW), s.conditions)
+    # A residual that rounding A could cause is no fault of the solver's.
+    rounding = s.L.shape[-1] ** 0.5 * (rounding + rounding.diagonal(0, -2, -1)[..., None])
+    mixed = (s.gaps > 0) & (residuals > np.maximum(MAX_MIXING * s.gaps, rounding))
+    if mixed.any() and grads:
+        _, grad_L, grad_V = map(to_array, grads)
+        used = grad_V.any(-2)
+        mixed = mixed & ((gaps_of(grad_L) > 0) | used[..., None] | used[..., None, :])
+    for where in indices_of(mixed):
         raise RuntimeError(
-            f"{describe_pair(L, np.argwhere(mixed)[0])}: its residual mixes their vectors. Have "
-            "the solver converge further, or pass strict=False if the loss treats the two alike."
-        )
-
-
-def swamped(pairs: Eigenpairs) -> np.ndarray:
-    """The pairs `(..., n, n)` that are mixed by the round-off of entries far larger than theirs."""
-    A, L, V, V_inv, conditions, eps = pairs
-    gaps, roundings = gaps_of(L), ROUND_OFF * L.shape[-1] ** 0.5
-    solver_error = roundings * EPS64 * largest_entry(A) * conditions[..., None]
-    if not (near := (gaps > 0) & (MAX_MIXING * gaps < solver_error)).any():
-        return near
-    scales = np.abs(V_inv) @ np.abs(A) @ np.abs(V)  # Of the entries that each pair depends on.
-    scales = scales + scales.diagonal(0, -2, -1)[..., None]
-    residuals = error_bounds(A, L, V, V_inv, eps)[1]
-    return near & (residuals > np.maximum(MAX_MIXING * gaps, roundings * eps * scales))
-
-
-def refuse_swamped(L: np.ndarray, mixed: np.ndarray, grads: Sequence[np.ndarray]) -> None:
-    """Raise if the loss tells a `mixed` pair apart. Forward mode has no `(grad_L, grad_V)`."""
-    if grads:
-        used = np.asarray(grads[1].any(-2))
-        mixed = mixed & ((gaps_of(grads[0]) > 0) | used[..., None] | used[..., None, :])
-    if mixed.any():
-        raise RuntimeError(
-            f"{describe_pair(L, np.argwhere(mixed)[0])}: the round-off of much larger entries "
-            "mixes their vectors. Leave out the unknowns that a penalty fixes, or use eigh if "
-            "A is Hermitian. To take the risk, pass strict=False."
+            f"{describe_pair(s.L, where)}: its residual mixes their vectors. If the solver is "
+            "yours, have it converge further. If the round-off of much larger entries mixes their "
+            "vectors, leave out the unknowns that a penalty fixes, or use eigh if A is Hermitian. "
+            "To take the risk, pass strict=False."
         )
 
 
 def refuse_parallel(parallel: np.ndarray, conditions: np.ndarray) -> None:
     """Raise if the mask `parallel (..., n)` marks any eigenvector."""
-    if parallel.any():
-        *batch, i = np.argwhere(parallel)[0].tolist()[-conditions.ndim :]
+    for where in indices_of(parallel):
+        *batch, i = where[-conditions.ndim :]
         raise RuntimeError(
             f"The eigenvectors of A{batch or ''} are nearly parallel (eigenvalue {i} has condition "
             f"number {conditions[*batch, i]:.0e}), so the derivative would be lost in round-off. "

@@ -4,32 +4,23 @@ The rule is that of `eigh`. Its sum over the eigenvectors that were never comput
 solve for each one that was, and only the stored entries of the n x n result are formed.
 """
 
-import math
 import warnings
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
-import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from extautograd.core.arrays import (
-    require_tensor,
-    to_array,
-    to_tensor,
-    wide_placement,
-    widened,
-)
+from extautograd.core.arrays import require_tensor, to_array, to_tensor, wide_placement
 from extautograd.core.torch_private import transforms_active, uncompiled
 from extautograd.core.transforms import full_precision
 from extautograd.eigen.guard import guard_degenerate
 from extautograd.eigen.hermitian import hermitian_part
+from extautograd.eigen.inputs import eps_of, finite
 from extautograd.eigen.lowest import Lowest
 from extautograd.eigen.rules import Pair, divide_by_gaps, mass_backward, phase_backward
-from extautograd.eigen.solver import eps_of, not_finite
-from extautograd.eigen.spectra import require_range
 
 LARGE = 5000  # Above this n, one dense matrix takes over 200 MB.
 
@@ -49,13 +40,18 @@ def eigsh(
     >>> A.grad[0]
     tensor([ 0.5000, -0.5000,  0.0000])
     """
-    _require_problem(A, k, shift)
-    entries, indices, matrix = _read(A, "A", A.shape)
-    M_entries, M_indices, masses = (None,) * 3 if M is None else _read(M, "M", A.shape)
-    limits = torch.finfo(wide_placement([entries, M_entries])[0])
-    lowest = Lowest(matrix, masses, int(k), shift, limits.eps)
-    require_range(lowest.values, limits)
-    return Eigsh.apply(entries, M_entries, indices, M_indices, lowest, strict)
+    if transforms_active() or torch.jit.is_tracing():
+        raise NotImplementedError(
+            "eigsh cannot run under torch.func, which has no sparse tensors, or under jit.trace, "
+            "which would replay these eigenpairs for every matrix. Use torch.autograd.grad, a loop "
+            "in place of vmap, and torch.compile in place of jit.trace."
+        )
+    entries, places, matrix = _read(A, "A")
+    M_entries, M_places, masses = (None,) * 3 if M is None else _read(M, "M", len(A))
+    if not isinstance(k, Integral) or not 1 <= k <= len(A):
+        raise ValueError(f"k must be a whole number from 1 to n = {len(A)}, not {k!r}.")
+    lowest = Lowest(matrix, masses, int(k), shift, torch.finfo(wide_placement([A, M])[0]))
+    return Eigsh.apply(entries, M_entries, places, M_places, lowest, strict)
 
 
 class Eigsh(Function):
@@ -65,43 +61,42 @@ class Eigsh(Function):
     """
 
     @staticmethod
-    def forward(A: Tensor, M: Any, indices: Any, M_indices: Any, lowest: Lowest, _: bool) -> Pair:
-        place = wide_placement([A, M])
-        return to_tensor(lowest.values, *place), to_tensor(lowest.vectors, *place)
+    def forward(ctx: Any, A: Tensor, M: Any, places: Tensor, M_places: Any, *settings: Any) -> Pair:
+        ctx.solver, ctx.lowest, ctx.strict = None, *settings
+        L, V = (to_tensor(x, *wide_placement([A, M])) for x in (ctx.lowest.L, ctx.lowest.V))
+        ctx.save_for_backward(A, M, places, M_places, L, V)
+        return L, V
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Pair) -> None:
-        A, M, indices, M_indices, ctx.lowest, ctx.strict = inputs
-        ctx.solver, ctx.complex = None, (A.is_complex(), M is not None and M.is_complex())
-        ctx.save_for_backward(indices, M_indices, *output)
-
-    @staticmethod
+    @uncompiled
     def backward(ctx: Any, grad_L: Tensor, grad_V: Tensor) -> tuple[Any, ...]:
-        _refuse_graph()
-        indices, M_indices, L, V = ctx.saved_tensors
-        norm, grad_M = L.new_tensor(ctx.lowest.norm), None
+        if torch.is_grad_enabled():  # torch's sparse tensors cut that graph: a Hessian would be 0.
+            raise NotImplementedError(
+                "eigsh has no second derivative, so it refuses create_graph=True. Take finite "
+                "differences of the gradient, or use eigh on a dense matrix."
+            )
+        A, M, places, M_places, L, V = ctx.saved_tensors
         with full_precision(V):
             projected = phase_backward(V, grad_V)
-            grad_C = V.mH @ projected
-            K = (grad_C - grad_C.mH) / 2
-            K = guard_degenerate(ctx, K, (norm, L, V), (grad_L, grad_V), M_indices is not None)
+            grad_C, point = V.mH @ projected, (L.new_tensor(ctx.lowest.norm), L, V, M)
+            K = guard_degenerate(ctx, (grad_C - grad_C.mH) / 2, point, (grad_L, grad_V))
             grad_P = divide_by_gaps(K, L) + torch.diag_embed(grad_L)
-            X = _solve_adjoint(ctx.lowest, projected)
-            grad_A = _entries_of(V @ grad_P + X, V, indices, ctx.complex[0])
+            X = to_tensor(ctx.lowest.solve_adjoint(to_array(projected)), *wide_placement([V]))
+            grad_A, grad_M = _entries_of(V @ grad_P + X, V, places, A), None
             if ctx.needs_input_grad[1]:
                 grad_Q = mass_backward(grad_P, grad_C, L)
-                grad_M = _entries_of(V @ grad_Q - X * L, V, M_indices, ctx.complex[1])
+                grad_M = _entries_of(V @ grad_Q - X * L, V, M_places, M)
         return grad_A, grad_M, None, None, None, None
 
 
-def _entries_of(Y: Tensor, V: Tensor, indices: Tensor, is_complex: bool) -> Tensor:
-    """The Hermitian part of `Y V^H`, at `indices` only."""
-    (i, j), columns = indices, zip(Y.mT.contiguous(), V.mT.contiguous(), strict=True)
+def _entries_of(Y: Tensor, V: Tensor, places: Tensor, like: Tensor) -> Tensor:
+    """The Hermitian part of `Y V^H`, at `places` only."""
+    (i, j), columns = places, zip(Y.mT.contiguous(), V.mT.contiguous(), strict=True)
     entries: Any = sum(y[i] * v[j].conj() + v[i] * y[j].conj() for y, v in columns) / 2
-    return entries if is_complex else entries.real
+    return entries if like.is_complex() else entries.real
 
 
-def _read(A: Tensor, name: str, shape: torch.Size) -> tuple[Tensor, Tensor, Any]:
+def _read(A: Tensor, name: str, n: int = 0) -> tuple[Tensor, Tensor, Any]:
     """The stored entries, their rows and columns, and the validated matrix for SciPy."""
     require_tensor(A, name)
     if A.layout not in (torch.sparse_coo, torch.sparse_csr) or A.dense_dim():
@@ -109,62 +104,21 @@ def _read(A: Tensor, name: str, shape: torch.Size) -> tuple[Tensor, Tensor, Any]
             f"{name} must be a sparse COO or CSR matrix of numbers, not layout {A.layout} with "
             f"{A.dense_dim()} dense axes. Call .to_sparse(), or use eigh on a dense matrix."
         )
-    if A.shape != shape:
-        raise ValueError(f"{name} must have the shape of A, {tuple(shape)}, not {tuple(A.shape)}.")
-    if len(A) > LARGE and type(A.grad_fn).__name__.startswith("SparseCompressedTensor"):
+    if A.shape != (n := n or len(A), n):
+        raise ValueError(
+            f"{name} must be one square matrix, {n, n}, not {tuple(A.shape)}. Loop over a batch."
+        )
+    if n > LARGE and type(A.grad_fn).__name__.startswith("SparseCompressedTensor"):
         warnings.warn(
-            f"torch.sparse_csr_tensor's own backward can form a dense {len(A)} x {len(A)} matrix. "
+            f"torch.sparse_csr_tensor's own backward can form a dense {n} x {n} matrix. "
             f"Build {name} with torch.sparse_coo_tensor instead.",
             stacklevel=4,
         )
     if A.layout == torch.sparse_coo:
-        A = A.coalesce()
-        entries, indices = A.values(), A.indices()
+        places = (A := A.coalesce()).indices()
     else:  # to_sparse_coo would refuse complex gradients.
         rows = torch.repeat_interleave(A.crow_indices().diff())
-        entries, indices = A.values(), torch.stack([rows, A.col_indices()]).long()
-    numbers, where = widened(to_array(entries)), to_array(indices)
-    if not (finite := np.isfinite(numbers)).all():
-        raise not_finite(where[:, finite.argmin()].tolist(), numbers[finite.argmin()], name)
-    matrix = scipy.sparse.csr_array((numbers, where), tuple(shape))
-    matrix = hermitian_part(matrix, eps_of(entries), "eigsh", "Store both triangles", name)
-    return entries, indices, matrix
-
-
-@uncompiled
-def _solve_adjoint(lowest: Lowest, grad_V: Tensor) -> Tensor:
-    return to_tensor(lowest.solve_adjoint(to_array(grad_V)), *wide_placement([grad_V]))
-
-
-def _refuse_graph() -> None:
-    """Refuse create_graph: torch's sparse tensors cut that graph, so a Hessian would be zero."""
-    if torch.is_grad_enabled():
-        raise NotImplementedError(
-            "eigsh has no second derivative, so it refuses create_graph=True. Take finite "
-            "differences of the gradient, or use eigh on a dense matrix."
-        )
-
-
-def _require_problem(A: Tensor, k: int, shift: float | None) -> None:
-    require_tensor(A, "A")
-    if transforms_active():
-        raise NotImplementedError(
-            "torch.func does not support sparse tensors. Use backward or torch.autograd.grad, and "
-            "a loop in place of vmap."
-        )
-    if torch.jit.is_tracing():
-        raise NotImplementedError(
-            "jit.trace would replay these eigenpairs for every matrix. Keep eigsh out of the "
-            "traced function, or use torch.compile."
-        )
-    if A.ndim != 2 or A.shape[0] != A.shape[1]:
-        raise ValueError(
-            f"eigsh needs one square matrix, not shape {tuple(A.shape)}. Loop over a batch."
-        )
-    if not isinstance(k, Integral) or not 1 <= k <= len(A):
-        raise ValueError(f"k must be a whole number from 1 to n = {len(A)}, not {k!r}.")
-    if shift is not None and not (isinstance(shift, Real) and math.isfinite(shift)):
-        raise ValueError(
-            f"shift must be a finite real number below the lowest eigenvalue, not {shift!r}. "
-            "Leave it out to have one found."
-        )
+        places = torch.stack([rows, A.col_indices()]).long()
+    numbers = finite(to_array(entries := A.values()), name, places)
+    matrix = scipy.sparse.csr_array((numbers, to_array(places)), (n, n))
+    return entries, places, hermitian_part(matrix, eps_of(A), "eigsh", "Store both triangles", name)

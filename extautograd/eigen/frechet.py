@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from extautograd.eigen import spectra
-from extautograd.eigen.graded import refine_graded
+from extautograd.eigen import graded, spectra
 from extautograd.eigen.hermitian import hermitian_part
 from extautograd.eigen.spectra import EPS64, ROUND_OFF, STORAGE, adjoint, gaps_of, largest_entry
 
-NAMED: dict[str, Any] = {"exp": np.exp, "sqrt": np.emath.sqrt, "log": np.emath.log}
 Elementwise = Callable[[np.ndarray], np.ndarray]
 Choice = str | tuple[Elementwise, Elementwise]
-
+NAMED = {
+    "exp": (np.exp, np.exp),
+    "sqrt": (np.emath.sqrt, lambda x: 0.5 / np.emath.sqrt(x)),
+    "log": (np.emath.log, np.reciprocal),
+}
 # Gauss's rule on [0, 1]. Eight points integrate 1 / (1 + t x) to round-off for |x| up to CLOSE.
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
 GAUSS = list(zip((_NODES + 1) / 2, _WEIGHTS / 2, strict=True))
@@ -30,7 +32,6 @@ MAX_UNCERTAINTY = 0.1
 NOISE = 1e-6
 # To find a jump, f's change across an error bound is compared with that over this many times more.
 WIDER = 1e3
-_TINY = np.finfo(np.float64).tiny
 
 
 def evaluate(matrix: np.ndarray, f: Choice, eps: float, E: np.ndarray | None = None) -> np.ndarray:
@@ -58,39 +59,23 @@ def evaluate(matrix: np.ndarray, f: Choice, eps: float, E: np.ndarray | None = N
 
 def _hermitian(A: np.ndarray, f: Choice, eps: float, E: Any, index: tuple[int, ...]) -> np.ndarray:
     L, V = np.linalg.eigh(A)
-    refine_graded(A, L, V)
+    graded.refine(A, L, V)
     errors = spectra.error_bounds(A, L, V, adjoint(V), eps)[0] if f != "exp" else 0 * L
     if f in ("sqrt", "log"):
-        _require_smooth(A, f, L, errors, (np.abs(L) <= errors).any(-1), E is not None, index)
+        _require_smooth(A, f, L, errors, (np.abs(L) <= errors).any(-1), E, index)
+    elif f != "exp" and E is not None:
+        for part in f:
+            _require_continuous(part, L, errors)
+    pair: Any = NAMED[f] if isinstance(f, str) else f
     if E is None:
         # Round-off must not make the root of a semidefinite matrix complex, or NaN.
         L = np.where((L < 0) & (errors >= -L), 0, L)
-        return V * _apply(NAMED[f] if isinstance(f, str) else f[0], L)[..., None, :] @ adjoint(V)
-    D = _named_differences(L, f) if isinstance(f, str) else _differences(L, errors, *f)
-    return V @ (D * (adjoint(V) @ E @ V)) @ adjoint(V)
-
-
-def _named_differences(L: np.ndarray, f: str) -> np.ndarray:
-    """Divided differences, in forms that subtract no two nearly equal numbers."""
-    a, b, gaps = L[..., None], L[..., None, :], gaps_of(L)
-    if f == "exp":
-        return np.exp(np.maximum(a, b)) * np.where(gaps, -np.expm1(-gaps) / gaps, 1)
-    if f == "sqrt":
-        return 1 / (NAMED[f](a) + NAMED[f](b))
-    one_side = np.log1p(gaps / np.minimum(abs(a), abs(b))) / gaps * np.sign(a)
-    across = (NAMED[f](a) - NAMED[f](b)) / (a - b)
-    return np.where(gaps, np.where((a > 0) == (b > 0), one_side, across), 1 / a)
+        return V * _apply(pair[0], L)[..., None, :] @ adjoint(V)
+    return V @ (_differences(L, errors, *pair) * (adjoint(V) @ E @ V)) @ adjoint(V)
 
 
 def _differences(L: np.ndarray, errors: np.ndarray, f: Elementwise, df: Elementwise) -> np.ndarray:
     """Divided differences of any f. Where the quotient cancels, the mean of df stands in for it."""
-    if not (smooth := _continuous(f, L, errors) & _continuous(df, L, errors)).all():
-        *batch, i = np.argwhere(~smooth)[0].tolist()
-        raise RuntimeError(
-            f"f has no derivative at the eigenvalue {L[*batch, i]:.6g} of A{batch or ''}: f or df "
-            "is not finite there, or jumps within round-off of it. Shift A, smooth f, or use "
-            "float64 if f is only steep."
-        )
     a, steps = L[..., None], L[..., None, :] - L[..., None]
     heights, slopes = _apply(f, L), _apply(df, L)
     rise = heights[..., None, :] - heights[..., None]
@@ -105,15 +90,21 @@ def _differences(L: np.ndarray, errors: np.ndarray, f: Elementwise, df: Elementw
     return np.where(trusted, mean, rise / steps)
 
 
-def _continuous(f: Elementwise, L: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """Where f has no jump: it changes far less across an error bound than it does further out."""
-    near = errors + _TINY
+def _require_continuous(f: Any, L: np.ndarray, errors: np.ndarray) -> None:
+    """Refuse a jump. Without one, f changes far less across an error bound than further out."""
+    near = errors + np.finfo(float).tiny
     far = np.maximum(WIDER * near, near**0.5 * np.abs(L).max(-1, keepdims=True) ** 0.5)
     first, below, at, above, last = (_apply(f, L + step) for step in (-far, -near, 0, near, far))
     further = np.fmax(np.abs(first - below), np.abs(last - above))  # One may leave f's domain.
     noise = NOISE * np.abs(at).max(-1, keepdims=True)
     change = np.abs(above - at) + np.abs(at - below)
-    return np.isfinite(change) & (change <= np.fmax(MAX_UNCERTAINTY * further, noise))
+    smooth = np.isfinite(change) & (change <= np.fmax(MAX_UNCERTAINTY * further, noise))
+    for *batch, i in spectra.indices_of(~smooth):
+        raise RuntimeError(
+            f"f has no derivative at the eigenvalue {L[*batch, i]:.6g} of A{batch or ''}: f or df "
+            "is not finite there, or jumps within round-off of it. Shift A, smooth f, or use "
+            "float64 if f is only steep."
+        )
 
 
 def _apply(f: Elementwise, x: np.ndarray) -> np.ndarray:
@@ -131,16 +122,12 @@ def _general(A: np.ndarray, f: Any, eps: float, E: Any, index: tuple[int, ...]) 
     if E is not None and not np.isfinite(E).all():
         return np.full_like(E, np.nan)
     # For exp, not below a norm of 1: its series would stop short of entries that D then magnifies.
-    sizes = np.abs(A) + (f == "exp") * np.eye(len(A))
+    sizes = np.abs(A) + (f == "exp") * np.eye(n := len(A))
     units = scipy.linalg.matrix_balance(sizes, permute=False, separate=True)[1][0]
     ratios = units[:, None] / units
-    return ratios * _balanced(A / ratios, f, eps, None if E is None else E / ratios, index)
-
-
-def _balanced(A: np.ndarray, f: Any, eps: float, E: Any, index: tuple[int, ...]) -> np.ndarray:
-    n = len(A)
+    A, E = A / ratios, None if E is None else E / ratios
     if f == "exp":  # Not expm, which cancels at close diagonal entries of a triangular matrix.
-        return scipy.linalg.expm_frechet(A, 0 * A if E is None else E)[E is not None]
+        return ratios * scipy.linalg.expm_frechet(A, 0 * A if E is None else E)[E is not None]
     # From the real Schur form, real eigenvalues come out exactly real, on one side of the cut.
     T, Q = scipy.linalg.schur(A)
     T, Q = (T, Q) if np.iscomplexobj(T) else scipy.linalg.rsf2csf(T, Q)
@@ -151,7 +138,7 @@ def _balanced(A: np.ndarray, f: Any, eps: float, E: Any, index: tuple[int, ...])
         zeros = np.abs(L) <= errors
         L = np.where(zeros, np.maximum(np.abs(L), (zeros.sum() > 1) * errors / ROUND_OFF), L)
     errors += STORAGE * eps**0.5 * np.abs(L)  # A defective eigenvalue splits this widely.
-    _require_smooth(A, f, L, errors, singular, E is not None, index)
+    _require_smooth(A, f, L, errors, singular, E, index)
     np.fill_diagonal(T, L)
     scale = 1.0
     if E is not None:  # Scaled down, so that E does not affect how many roots `_log` takes.
@@ -161,7 +148,7 @@ def _balanced(A: np.ndarray, f: Any, eps: float, E: Any, index: tuple[int, ...])
     if singular and largest_entry(result) ** 2 * eps**0.5 > MAX_UNCERTAINTY**2 * largest_entry(A):
         return np.full_like(A, np.nan)  # A has no root: one so large comes from round-off.
     real = np.isrealobj(A) and np.isrealobj(E) and not ((L.real < 0) & (L.imag == 0)).any()
-    return result.real if real else result
+    return ratios * (result.real if real else result)
 
 
 def _sqrt(T: np.ndarray) -> np.ndarray:
@@ -194,32 +181,20 @@ def _singular(A: np.ndarray, L: np.ndarray, eps: float) -> Any:
     return ~(ROUND_OFF * eps * np.linalg.norm(A * np.linalg.inv(A).T) < 1)
 
 
-def _require_smooth(
-    A: np.ndarray,
-    f: Any,
-    L: np.ndarray,
-    errors: np.ndarray,
-    singular: np.ndarray,
-    derivative: bool,
-    index: tuple[int, ...],
-) -> None:
-    """Refuse sqrt or log at their branch point, and a derivative where they jump."""
-    if singular.any() and (derivative or f == "log"):
-        where = [*index, *np.argwhere(singular)[0].tolist()]
-        raise (RuntimeError if derivative else ValueError)(
-            f"A{where or ''} is singular: an eigenvalue is zero as far as the precision can tell, "
-            f"so its {f} has no {'derivative' if derivative else 'value or derivative'}. Add a "
-            "small multiple of the identity, or use float64 if it is only ill-conditioned."
+def _require_smooth(A: Any, f: Any, L: Any, errors: Any, singular: Any, E: Any, index: Any) -> None:
+    """Refuse sqrt or log at their branch point, and a derivative along E where they jump."""
+    for where in spectra.indices_of(singular & (E is not None or f == "log")):
+        raise (ValueError if E is None else RuntimeError)(
+            f"A{[*index, *where] or ''} is singular: an eigenvalue is zero as far as the precision "
+            f"can tell, so its {f} has no {'value or ' * (E is None)}derivative. Add a small "
+            "multiple of the identity, or use float64 if it is only ill-conditioned."
         )
-    # A real matrix keeps a single real eigenvalue real. Any other can be pushed off the cut.
-    jumps = (L.real < 0) & (np.abs(L.imag) <= errors)
-    if derivative and jumps.any():
-        if np.isrealobj(A):
-            jumps &= (gaps_of(L) <= errors[..., None] + errors[..., None, :]).sum(-1) > 1
-        if jumps.any():
-            *batch, i = np.argwhere(jumps)[0].tolist()
-            raise RuntimeError(
-                f"The eigenvalue {L[*batch, i]:.6g} of A{[*index, *batch] or ''} lies on the "
-                f"negative axis, where {f} jumps, so there is no derivative. Shift A off that "
-                "axis. If A stays Hermitian, pass a pair (f, df) instead."
-            )
+    jumps = (L.real < 0) & (np.abs(L.imag) <= errors) & (E is not None)
+    if np.isrealobj(A):  # A single real eigenvalue stays real. Any other can leave the cut.
+        jumps &= (gaps_of(L) <= errors[..., None] + errors[..., None, :]).sum(-1) > 1
+    for *batch, i in spectra.indices_of(jumps):
+        raise RuntimeError(
+            f"The eigenvalue {L[*batch, i]:.6g} of A{[*index, *batch] or ''} lies on the negative "
+            f"axis, where {f} jumps, so there is no derivative. Shift A off that axis. If A stays "
+            "Hermitian, pass a pair (f, df) instead."
+        )

@@ -6,9 +6,11 @@ For a Hermitian matrix their subspace is still accurate, so the problem is solve
 (Rayleigh-Ritz). A general matrix is reordered, and conditioning.py refuses what that cannot mend.
 """
 
+from typing import Any
+
 import numpy as np
 
-from extautograd.eigen.spectra import adjoint, largest_entry
+from extautograd.eigen.spectra import EPS64, adjoint, error_bounds, indices_of, largest_entry
 
 LOW = 1e-4  # Values below this fraction of the largest have lost four digits, and are solved again.
 # Mixing vectors by less than this keeps them orthonormal, since its square is round-off.
@@ -31,51 +33,43 @@ def eig_graded(A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _eig(A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     try:
-        L, V = np.linalg.eig(A)
+        return np.linalg.eig(A)
     except np.linalg.LinAlgError:  # MKL can fail on many zero eigenvalues, as of ones((40, 40)).
         shift = largest_entry(A)
         L, V = np.linalg.eig(A + shift * np.eye(A.shape[-1]))
-        L = L - shift[..., 0]
-    return L, V
+        return L - shift[..., 0], V
 
 
 def _backward_error(A: np.ndarray, L: np.ndarray, V: np.ndarray) -> np.ndarray:
-    """The sum of the values' errors, each over the size of the entries that it depends on."""
-    left = np.linalg.pinv(V, rtol=0).mT
+    """The sum of the values' errors, each over what rounding the entries would cause."""
+    _, rounding, residuals = error_bounds(A, L, V, np.linalg.pinv(V, rtol=0), EPS64)
     with np.errstate(all="ignore"):
-        errors = np.abs((left * (A @ V - V * L[..., None, :])).sum(-2))
-        return np.nansum(errors / (np.abs(left) * (np.abs(A) @ np.abs(V))).sum(-2), -1)
-
-
-def refine_graded(A: np.ndarray, L: np.ndarray, V: np.ndarray) -> None:
-    """Refine, in place, each Hermitian matrix of a batch that has small values and small rows."""
-    limit = LOW * np.abs(L).max(-1, keepdims=True)
-    if (has_low := (np.abs(L) < limit).any(-1)).any():
-        # With rows of one size, rounding the entries already costs what the solver does.
-        for index in map(tuple, np.argwhere(has_low & (np.abs(A).max(-1) < limit).any(-1))):
-            refine(A[index], L[index], V[index])
+        return np.nansum((residuals / rounding).diagonal(0, -2, -1), -1)
 
 
 def refine(A: np.ndarray, L: np.ndarray, V: np.ndarray, M: np.ndarray | None = None) -> None:
-    """In place, solve again for the low pairs of one matrix, then for the lowest of those."""
-    low = np.ones(len(L), bool)
-    while (low := low & (np.abs(L) < LOW * np.abs(L[low]).max())).any():
+    """Refine, in place, each Hermitian problem of a batch that has small values."""
+    limit = LOW * np.abs(L).max(-1, keepdims=True)
+    needed = (low := np.abs(L) < limit).any(-1)
+    if M is None:  # With rows of one size, rounding the entries already costs what the solver does.
+        needed &= needed.any() and (np.abs(A).max(-1) < limit).any(-1)
+    for i in indices_of(needed):
+        _refine_low(A[i], L[i], V[i], None if M is None else M[i], low[i])
+
+
+def _refine_low(A: np.ndarray, L: np.ndarray, V: np.ndarray, M: Any, low: np.ndarray) -> None:
+    """In place, solve again for the `low` pairs of one matrix, then for the lowest of those."""
+    while low.any():
+        before = np.abs(L[low]).max()
+        _separate(A, L, V, M, low)
+        L[low], rotation = np.linalg.eigh(adjoint(V[:, low]) @ A @ V[:, low])
+        V[:, low] = V[:, low] @ rotation
         # A trace of a high vector inflates the low values. Each pass removes 16 digits of it.
-        size = np.inf
-        while True:
-            _separate(A, L, V, M, low)
-            L[low], rotation = np.linalg.eigh(adjoint(V[:, low]) @ A @ V[:, low])
-            V[:, low] = V[:, low] @ rotation
-            before, size = size, np.abs(L[low]).max()
-            if not size < before / 2:
-                break
-    order = np.argsort(L, kind="stable")
-    L[:], V[:] = L[order], V[:, order]
+        if not (after := np.abs(L[low]).max()) < before / 2:
+            low = low & (np.abs(L) < LOW * after)
 
 
-def _separate(
-    A: np.ndarray, L: np.ndarray, V: np.ndarray, M: np.ndarray | None, low: np.ndarray
-) -> None:
+def _separate(A: np.ndarray, L: np.ndarray, V: np.ndarray, M: Any, low: np.ndarray) -> None:
     """Unmix the `low` vectors from the others, by first-order perturbation theory."""
     below, above = V[:, low], V[:, ~low]
     residuals = A @ below - (below if M is None else M @ below) * L[low]

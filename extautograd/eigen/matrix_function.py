@@ -1,23 +1,20 @@
 """A function of a matrix, with a derivative that needs no gap between eigenvalues.
 
-This file is the Function. The values and derivatives are computed on arrays, in frechet.py.
+The values and derivatives are computed on arrays, in frechet.py, and `external` joins them to torch.
 """
 
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import Function
 
-from extautograd.core.arrays import to_array, to_tensor, wide_placement
+from extautograd.core.arrays import wide_placement
+from extautograd.core.external import external
 from extautograd.core.torch_private import uncompiled
-from extautograd.core.transforms import Rule
-from extautograd.eigen import frechet
+from extautograd.eigen import frechet, inputs
 from extautograd.eigen.frechet import Choice
-from extautograd.eigen.solver import mapped_matrices, to_matrices
+from extautograd.eigen.spectra import adjoint
 
 
 @uncompiled
@@ -40,51 +37,28 @@ def matrix_function(A: Tensor, f: Choice) -> Tensor:
             f'f must be "exp", "sqrt", "log", or a pair (f, df) of NumPy functions such as '
             f"(np.sin, np.cos), not {f!r}."
         )
-    return MatrixFunction.apply(A, partial(_evaluate, f), pair)
+    inputs.require_square(A, "A")
+    precision = wide_placement([A])[0]
 
+    def matrix_function(a: np.ndarray, E: Any = None) -> np.ndarray:
+        """`f(A)`, or its derivative along E. Outside vmap, messages leave out the added axis."""
+        own = 0 if len(a) == 1 else ...
+        E, limits = E if E is None else E[own], torch.finfo(precision)
+        result = frechet.evaluate(inputs.finite(a[own], "A"), f, limits.eps, E)
+        if not (np.abs(result) <= limits.max).all() and (E is None or np.isfinite(E).all()):
+            raise (ValueError if E is None else RuntimeError)(
+                f"{'f(A)' if E is None else 'The derivative of f(A)'} is not finite in "
+                f"{precision}. Either it overflows, or an eigenvalue lies outside f's domain, or A "
+                "is singular and has no square root. Scale A down, or add a multiple of the identity."
+            )
+        return result.reshape(a.shape)
 
-class MatrixFunction(Function):
-    """With `along(E)` the derivative of `f(A)` along `E`, `grad_A = along(grad_Y^H)^H`."""
+    def part(X: np.ndarray) -> np.ndarray:
+        return (X + adjoint(X)) / 2 if pair else X
 
-    @staticmethod
-    def forward(A: Tensor, f: Any, hermitian: bool) -> Tensor:
-        return f((), (A,))[0]
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Any, bool], output: Tensor) -> None:
-        A, f, ctx.hermitian = inputs
-        ctx.along, ctx.dtype = Rule(f, "matrix_function"), output.dtype
-        ctx.save_for_backward(A)
-        ctx.save_for_forward(A)
-
-    @staticmethod
-    def backward(ctx: Any, grad_Y: Tensor) -> tuple[Tensor, None, None]:
-        (A,) = ctx.saved_tensors
-        grad_A = ctx.along([grad_Y.mH], [A])[0].mH
-        grad_A = (grad_A + grad_A.mH) / 2 if ctx.hermitian else grad_A
-        return grad_A if A.is_complex() else grad_A.real, None, None
-
-    @staticmethod
-    def jvp(ctx: Any, dA: Tensor, *_: None) -> Tensor:
-        dA = (dA + dA.mH) / 2 if ctx.hermitian else dA
-        return ctx.along([dA], ctx.saved_tensors)[0].to(ctx.dtype)
-
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], A: Tensor, *settings: Any) -> Any:
-        return MatrixFunction.apply(mapped_matrices(info, in_dims, A), *settings), 0
-
-
-@uncompiled
-def _evaluate(f: Choice, directions: Sequence[Tensor], point: Sequence[Tensor]) -> tuple[Tensor]:
-    """`f(A)`, or its derivative if there is a direction."""
-    matrices, E = to_matrices(point[0]), to_array(directions[0]) if directions else None
-    precision, device = wide_placement(point)
-    limits = torch.finfo(precision)
-    result = frechet.evaluate(matrices, f, limits.eps, E)
-    if not (np.abs(result) <= limits.max).all() and (E is None or np.isfinite(E).all()):
-        raise (RuntimeError if directions else ValueError)(
-            f"{'The derivative of f(A)' if directions else 'f(A)'} is not finite in {precision}. "
-            "Either it overflows, or an eigenvalue lies outside f's domain, or A is singular and "
-            "has no square root. Scale A down, or add a multiple of the identity."
-        )
-    return (to_tensor(result, precision, device),)
+    return external(
+        matrix_function,
+        jvp=lambda dA, _, a: matrix_function(a, part(dA)),
+        vjp=lambda grad, _, a: part(adjoint(matrix_function(a, adjoint(grad)))),
+        batch_dims=1,  # A leading axis for vmap to join.
+    )(A.to(torch.promote_types(A.dtype, precision))[None])[0]

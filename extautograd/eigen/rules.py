@@ -17,38 +17,33 @@ def divide_by_gaps(X: Tensor, L: Tensor) -> Tensor:
 
 
 def mass_backward(grad_P: Tensor, grad_C: Tensor, L: Tensor) -> Tensor:
-    """`grad_Q`, the gradient of `V^H dM V`, as generalised_eigh.py derives it."""
+    """`grad_Q`, the gradient of `V^H dM V`, as the docstring of `Eigh` derives it."""
     X = -L[..., None] * grad_P - grad_C / 2
     # Off the diagonal, X equals X^H. The form that has the smaller eigenvalue does not cancel.
     X = X.where(L.abs()[..., None] <= L.abs()[..., None, :], X.mH)
     return (X + X.mH) / 2
 
 
-def diagonal(P: Tensor) -> Tensor:
-    return P.diagonal(dim1=-2, dim2=-1).clone()
-
-
-def normalisation_jvp(V: Tensor, dV: Tensor) -> Tensor:
-    """Remove from each `dv` the multiple of `v` that would change its norm or its pivot's phase."""
-    return phase_jvp(V, _tangent_to_sphere(V, dV))
-
-
-def normalisation_backward(V: Tensor, grad_V: Tensor) -> Tensor:
-    """`grad_v - v Re(a) - i e_k Im(a) / v_k` for each column, where `a = v^H grad_v`."""
-    return phase_backward(V, _tangent_to_sphere(V, grad_V))
+def inverse(V: Tensor) -> Tensor:
+    """`V^-1`, or NaN if V is singular, which `guard_degenerate` then refuses."""
+    # On the CPU, since Apple's GPUs cannot invert a complex matrix. Not linalg.solve, since torch
+    # gets the derivatives of its forward mode wrong.
+    result, failed = torch.linalg.inv_ex(V.cpu())
+    return result.masked_fill(failed[..., None, None] != 0, torch.nan).to(V.device)
 
 
 def phase_jvp(V: Tensor, dV: Tensor) -> Tensor:
-    """The phase alone. A Hermitian problem's rule keeps the norm by itself."""
+    """Remove from each `dv` the multiple of `v` that would change its pivot's phase."""
     return dV - 1j * V * _dot(_pivots(V), dV).imag if V.is_complex() else dV
 
 
 def phase_backward(V: Tensor, grad_V: Tensor) -> Tensor:
+    """`grad_v - i e_k Im(v^H grad_v) / v_k` for each column."""
     return grad_V - 1j * _pivots(V) * _dot(V, grad_V).imag if V.is_complex() else grad_V
 
 
-def _tangent_to_sphere(V: Tensor, X: Tensor) -> Tensor:
-    """`x - v Re(v^H x)` for each column."""
+def keep_norm(V: Tensor, X: Tensor) -> Tensor:
+    """`x - v Re(v^H x)` for each column, in either mode. A Hermitian rule keeps norms anyway."""
     # If one entry dominates v, as in a badly scaled matrix, that entry of the result cancels to
     # round-off, which V^-1 would magnify. Projecting a second time restores its digits.
     X = X - V * _dot(V, X).real
@@ -57,10 +52,8 @@ def _tangent_to_sphere(V: Tensor, X: Tensor) -> Tensor:
 
 def _pivots(V: Tensor) -> Tensor:
     """`e_k / v_k` for each column, where the pivot `v_k` is the entry held real and positive."""
-    if V.numel() == 0:
-        return V
     rows = torch.arange(V.shape[-2], device=V.device)[:, None]
-    e_k = rows == V.real.argmax(-2, keepdim=True)
+    e_k = rows == (V.real.argmax(-2, keepdim=True) if V.numel() else 0)
     return e_k / (e_k * V.real).sum(-2, keepdim=True)
 
 

@@ -1,161 +1,115 @@
 """The forward pass of `eig` and `eigh`: LAPACK or a user's solver, run in double precision.
 
-The matrix is validated first, and a user's answer is put back into `A v = value * v`. The pairs are
-then sorted and normalised, and degenerate eigenvalues are made exactly equal.
+A user's answer is put back into `A v = value * v`. Then any solver's pairs take the same steps:
+small values are refined, degenerate ones are made exactly equal, and order and phase are fixed.
 """
 
 import reprlib
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from extautograd.core.arrays import (
-    as_numbers,
-    placement,
-    require_tensor,
-    roundoff,
-    to_array,
-    to_tensor,
-    wide_placement,
-    widened,
-)
+from extautograd.core.arrays import as_numbers, roundoff, to_tensor, wide_placement, widened
 from extautograd.core.torch_private import uncompiled
-from extautograd.core.transforms import batch_first
 from extautograd.core.wrapping import require_callable
-from extautograd.eigen import clusters, graded, mass, spectra
-from extautograd.eigen.hermitian import hermitian_part
-from extautograd.eigen.spectra import require_range
+from extautograd.eigen import clusters, graded, inputs, spectra
+from extautograd.eigen.rules import Pair
+from extautograd.eigen.spectra import EPS64, adjoint, require_range
 
 Solver = Callable[[np.ndarray], tuple[Any, Any]]
+# The residual, relative to the matrix, that a solver may leave in double precision. It admits
+# iterative solvers and float32 inside; the error bounds then allow for what they left.
+MAX_RESIDUAL = 1e-5
 
 
 @uncompiled
-def solve(
-    A: Tensor, solver: Solver | None, *, hermitian: bool, M: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def solve(A: Tensor, solver: Solver | None, *, hermitian: bool, M: Tensor | None = None) -> Pair:
     """The eigenpairs of each matrix in `A`, in order and normalised, with clusters merged."""
-    matrices = to_matrices(A)
     if solver is not None:
         require_callable(solver, "solver")
-    if hermitian:
-        instead = "Use eig for a general matrix, eigh(K, M=M) in place of inv(M) @ K"
-        matrices = hermitian_part(matrices, eps_of(A), "eigh", instead)
+    instead = "Use eig for a general matrix, eigh(K, M=M) in place of inv(M) @ K"
+    matrices = inputs.read(A, "A", instead if hermitian else None)
+    masses = None if M is None else inputs.read(M, "M", "Fill both triangles")
     precision, device = wide_placement([A, M])
-    limits = torch.finfo(precision)
-    standard = partial(_solve_standard, solver=solver, hermitian=hermitian, limits=limits)
-    if M is None:
-        values, vectors = standard(matrices)
-    else:
-        masses = hermitian_part(to_matrices(M, "M"), eps_of(M), "eigh", "Fill both triangles", "M")
-        values, vectors = mass.solve(matrices, masses, standard, limits)
-    return to_tensor(values, precision, device), to_tensor(vectors, precision, device)
+    L, V = _eigenpairs(matrices, masses, solver, hermitian, torch.finfo(precision))
+    return to_tensor(L, precision, device), to_tensor(V, precision, device)
 
 
-def _solve_standard(
-    matrices: np.ndarray, solver: Solver | None, hermitian: bool, limits: torch.finfo
-) -> tuple[np.ndarray, np.ndarray]:
+def _eigenpairs(A: np.ndarray, M: Any, solver: Solver | None, hermitian: bool, limits: Any) -> Any:
+    """With `W^H M W = I`, the solver gets `W^H A W`. All later steps work on A and M themselves."""
+    standard, eps = A, EPS64
+    if M is not None:
+        units = inputs.units_of(M.diagonal(0, -2, -1))[..., None]
+        with np.errstate(over="ignore", invalid="ignore"):
+            A, M = units * A * units.mT, units * M * units.mT
+            if not (np.linalg.eigvalsh(M) > inputs.lowest_mass(limits.eps)).all():
+                raise inputs.not_definite()
+            W = np.linalg.inv(adjoint(np.linalg.cholesky(M)))
+            require_range(half := adjoint(W) @ A @ W / 2, limits)
+        standard = half + adjoint(half)
     # The results' kind depends on the input's alone, never on what the solver happens to return.
-    values: np.ndarray = np.empty(matrices.shape[:-1], np.float64 if hermitian else np.complex128)
-    vectors: np.ndarray = np.empty_like(matrices, None if hermitian else np.complex128)
-    if matrices.size and solver is None:
-        pairs = np.linalg.eigh(matrices) if hermitian else graded.eig_graded(matrices)
-        values[...], vectors[...] = pairs
-        require_range(values, limits)
-        if hermitian:
-            graded.refine_graded(matrices, values, vectors)
-        clusters.merge(matrices, values, vectors, limits, spectra.EPS64, hermitian)
-        if not hermitian:
-            values, vectors = spectra.in_order(values, vectors, spectra.EPS64)
-        vectors = spectra.normalised(vectors, spectra.EPS64)
-    elif matrices.size and solver is not None:
-        for index in np.ndindex(matrices.shape[:-2]):
-            values[index], vectors[index] = _run_solver(solver, matrices[index], hermitian, limits)
-    return values, vectors
-
-
-def eps_of(A: Tensor) -> float:
-    return torch.finfo(placement([A])[0]).eps
-
-
-def broadcast(A: Tensor, M: Tensor) -> list[Tensor]:
-    """`A` and `M` with the same batch axes."""
-    require_tensor(A, "A")
-    require_tensor(M, "M")
-    if M.shape[-2:] != A.shape[-2:] or M.layout != A.layout:
-        raise ValueError(
-            f"M must be a matrix like A, {tuple(A.shape)} and {A.layout}, not {tuple(M.shape)} and "
-            f"{M.layout}. Put lumped masses on a diagonal, and use eigsh if both are sparse."
-        )
-    return [A, M] if A.shape == M.shape else torch.broadcast_tensors(A, M)
-
-
-def to_matrices(A: Tensor, name: str = "A") -> np.ndarray:
-    """`A` in double precision, if it is a finite square matrix or a batch of them."""
-    require_tensor(A, name)
-    require_square(A.shape)
-    matrices = to_array(A)
-    if not np.isfinite(matrices).all():
-        where = np.argwhere(~np.isfinite(matrices))[0].tolist()
-        raise not_finite(where, matrices[*where], name)
-    return matrices if matrices.dtype.kind in "fc" else widened(matrices)
-
-
-def not_finite(where: list[int], entry: complex, name: str) -> ValueError:
-    return ValueError(
-        f"An eigenproblem needs a finite matrix, but {name}{where} is {entry}. "
-        f"Look for the cause in the code that computed {name}."
-    )
-
-
-def mapped_matrices(info: Any, in_dims: Sequence[Any], A: Tensor) -> Tensor:
-    """For a vmap rule: the matrices, with the mapped axis in front."""
-    (A,) = batch_first(info, in_dims[:1], A)
-    require_square(A.shape[1:])  # Or n vectors of length n would pass for one matrix.
-    return A
-
-
-def require_square(shape: Sequence[int]) -> None:
-    if len(shape) < 2 or shape[-1] != shape[-2]:
-        raise ValueError(
-            f"An eigenproblem needs a square matrix, or a batch (..., n, n), not shape "
-            f"{tuple(shape)}. For a rectangular matrix, see torch.linalg.svd."
-        )
-
-
-def _run_solver(
-    solver: Solver, matrix: np.ndarray, hermitian: bool, limits: torch.finfo
-) -> tuple[np.ndarray, np.ndarray]:
-    """One matrix's eigenpairs from a user's solver, validated and put in standard form."""
-    values, vectors = as_pair(solver(matrix.copy()))
-    _require_all_pairs(values, vectors, len(matrix))
-    require_range(values, limits)
-    eps = roundoff((values, vectors))
-    needed = max(eps, limits.eps)
-    values, vectors = widened(values), spectra.normalised(widened(vectors), eps)
-    # The residual shows how many digits the solver really kept, whatever its dtype claims.
-    eps = max(eps, spectra.require_solution(matrix, values, vectors, needed))
-    values, vectors = spectra.in_order(values, vectors, eps)
-    if hermitian:
-        values, vectors = values.real, spectra.orthonormal(vectors, real=np.isrealobj(matrix))
-        try:
-            spectra.require_solution(matrix, values, vectors, needed)
-        except ValueError:
-            raise ValueError(
-                "The solver's eigenvectors are too nearly parallel to be made orthonormal. "
-                "Use a solver for Hermitian matrices."
-            ) from None
-        # A solver that stopped short of round-off is judged on its own pairs.
-        if eps < graded.LOW * graded.SMALL_ANGLE:
-            graded.refine_graded(matrix, values, vectors)
+    L: np.ndarray = np.empty(A.shape[:-1], float if hermitian else complex)
+    V: np.ndarray = np.empty_like(standard, None if hermitian else complex)
+    if not A.size:
+        return L, V
+    if solver is None:
+        L[...], V[...] = np.linalg.eigh(standard) if hermitian else graded.eig_graded(A)
+        require_range(L, limits)
     else:
-        values, vectors = values.astype(np.complex128), vectors.astype(np.complex128)
-    clusters.merge(matrix, values, vectors, limits, eps, hermitian)
-    values, vectors = spectra.in_order(values, vectors, eps)
-    return values, spectra.normalised(vectors, eps)
+        for i in np.ndindex(A.shape[:-2]):
+            L[i], V[i], residual = _run_solver(solver, standard[i], hermitian, limits)
+            eps = max(eps, residual)
+    V = V if M is None else W @ V
+    # A solver that stopped short of round-off is judged on its own pairs.
+    if hermitian and eps < graded.LOW * graded.SMALL_ANGLE:
+        graded.refine(A, L, V, M)
+    clusters.merge_batch(A, M, L, V, limits, eps)
+    L, V = spectra.in_order(L, V, eps)
+    return L, spectra.with_phase(V if M is None else units * V, eps)
+
+
+def _run_solver(solver: Solver, A: np.ndarray, hermitian: bool, limits: Any) -> Any:
+    """One matrix's values and unit vectors from a user's solver, and their relative accuracy."""
+    L, V = as_pair(solver(A.copy()))
+    finite = np.isfinite(L).all() and np.isfinite(V).all()
+    if (L.shape, V.shape) != (A.shape[1:], A.shape) or not (finite and V.any(0).all()):
+        raise ValueError(
+            f"The derivative needs all the eigenpairs: values {A.shape[1:]}, then vectors "
+            f"{A.shape}, with no NaN, infinity or zero vector. The solver returned {L.shape} and "
+            f"{V.shape}. If those shapes are right, check whether it converged."
+        )
+    require_range(L, limits)
+    eps = roundoff((L, V))
+    allowed = max(MAX_RESIDUAL, max(eps, limits.eps) ** 0.5)
+    size = spectra.largest_entry(A).item()  # Divided by, or the squares in a norm could overflow.
+    norm = size * max(np.linalg.norm(A / size), 1)
+    A, L, V = A / norm, widened(L), widened(V) / np.abs(V).max(0)
+    V = spectra.with_phase(V / np.linalg.norm(V, axis=0), eps)
+    residuals = np.linalg.norm(A @ V - V * (L / norm), axis=0)
+    if residuals.max() > allowed:
+        raise ValueError(
+            "The solver's pairs do not solve A v = value * v: for the eigenvalue "
+            f"{L[residuals.argmax()]:.6g} the residual is {residuals.max():.1e} of |A|, and "
+            f"{allowed:.0e} is allowed. Return right eigenvectors as columns, in the order of the "
+            "values. Fortran reads a NumPy matrix transposed, and an iteration may need more steps."
+        )
+    L, V = spectra.in_order(L, V, eps)
+    if hermitian:
+        # Within a cluster, a general solver's vectors need not be orthogonal, nor real if A is.
+        # Both parts are then eigenvectors, and their sum keeps a conjugate pair independent.
+        L, V = L.real, np.linalg.qr(V.real + V.imag if np.isrealobj(A) else V).Q
+    missing = abs((L / norm).sum() - np.trace(A)) > allowed * len(A) ** 0.5
+    if missing or np.linalg.norm(A @ V - V * (L / norm), axis=0).max() > allowed:
+        raise ValueError(
+            "One of the solver's pairs is there twice: the values do not add up to the trace of A, "
+            "or the vectors are too nearly parallel to be made orthonormal. Return all n "
+            "eigenpairs, and for eigh use a solver for Hermitian matrices."
+        )
+    # The residual shows how many digits the solver really kept, whatever its dtype claims.
+    return L, V, max(eps, residuals.max())
 
 
 def as_pair(result: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -165,18 +119,4 @@ def as_pair(result: Any) -> tuple[np.ndarray, np.ndarray]:
             f"The solver must return the pair (values, vectors), not {reprlib.repr(result)}."
         )
     values = as_numbers(result[0], "The solver's first result, the values,")
-    vectors = as_numbers(result[1], "The solver's second result, the vectors,")
-    return values, vectors
-
-
-def _require_all_pairs(values: np.ndarray, vectors: np.ndarray, n: int) -> None:
-    if values.shape != (n,) or vectors.shape != (n, n):
-        raise ValueError(
-            f"The solver returned values {values.shape} and vectors {vectors.shape}. The "
-            f"derivative needs all the eigenpairs: values {(n,)}, then vectors {(n, n)}."
-        )
-    if not (np.isfinite(values).all() and np.isfinite(vectors).all() and vectors.any(0).all()):
-        raise ValueError(
-            "The solver returned NaN, infinity or a zero vector for a finite matrix. "
-            "Check whether it converged."
-        )
+    return values, as_numbers(result[1], "The solver's second result, the vectors,")

@@ -17,9 +17,6 @@ ROUND_OFF = 32
 TIED_DIGITS = 0.75
 # Storing a matrix, or adding up a few terms for each entry, moves it by this many roundings.
 STORAGE = 4
-# The residual, relative to the matrix, that a solver may leave in double precision. It admits
-# iterative solvers and float32 inside; `error_bounds` then allows for what they left.
-MAX_RESIDUAL = 1e-5
 # Round-off splits a defective eigenvalue into a ring in the complex plane. Neighbours on it are up
 # to 2 pi times their first-order error apart, and this rounds that up.
 RING = 8
@@ -42,27 +39,16 @@ def in_order(values: np.ndarray, vectors: np.ndarray, eps: float) -> tuple[np.nd
     return values, np.take_along_axis(vectors, order[..., None, :], -1)
 
 
-def normalised(vectors: np.ndarray, eps: float) -> np.ndarray:
-    """Each column with unit norm, and its largest entry real and positive."""
+def with_phase(vectors: np.ndarray, eps: float) -> np.ndarray:
+    """Each column at its own length, with its largest entry real and positive."""
     sizes = np.abs(vectors)
     largest = sizes.max(-2, keepdims=True)
     # Of entries that tie but for round-off take the first, so that solvers agree.
     pivot = np.argmax(sizes >= largest * (1 - eps**TIED_DIGITS), axis=-2, keepdims=True)
     pivots = np.take_along_axis(vectors, pivot, -2)
-    heights = 1 / np.linalg.norm(sizes / np.abs(pivots), axis=-2, keepdims=True)
-    vectors = vectors * (heights / pivots)
-    np.put_along_axis(vectors, pivot, heights, -2)  # Complex z / z can miss 1 by a rounding.
+    vectors = vectors * (np.abs(pivots) / pivots)
+    np.put_along_axis(vectors, pivot, np.abs(pivots), -2)  # The product is real only to round-off.
     return vectors
-
-
-def orthonormal(vectors: np.ndarray, real: bool) -> np.ndarray:
-    """Normalised eigenvectors of a Hermitian matrix made orthonormal, and real if it is real.
-
-    A general solver need not do either within a repeated eigenvalue's subspace.
-    """
-    if real:  # Both parts are eigenvectors. Their sum keeps a conjugate pair independent.
-        vectors = vectors.real + vectors.imag
-    return np.linalg.qr(vectors).Q
 
 
 def require_range(values: np.ndarray, limits: Any) -> None:
@@ -70,48 +56,30 @@ def require_range(values: np.ndarray, limits: Any) -> None:
         raise ValueError(f"An eigenvalue of A overflows {limits.dtype}. Scale A down.")
 
 
-def require_solution(
-    matrix: np.ndarray, values: np.ndarray, vectors: np.ndarray, eps: float
-) -> float:
-    """The relative residual of one matrix's values and unit vectors. Refuses wrong ones."""
-    size, allowed = largest_entry(matrix).item(), max(MAX_RESIDUAL, eps**0.5)
-    matrix, values = matrix / size, values / size
-    norm = max(np.linalg.norm(matrix).item(), 1.0)
-    residuals = np.linalg.norm(matrix @ vectors - vectors * values, axis=0) / norm
-    if residuals.max() > allowed:
-        raise ValueError(
-            "The solver's pairs do not solve A v = value * v: for the eigenvalue "
-            f"{values[residuals.argmax()] * size:.6g} the residual is {residuals.max():.1e} of "
-            f"|A|, and {allowed:.0e} is allowed. Return right eigenvectors as columns, in the "
-            "order of the values. Fortran reads a NumPy matrix transposed, and an iteration may "
-            "need more steps."
-        )
-    if abs(values.sum() - np.trace(matrix)) > allowed * norm * len(values) ** 0.5:
-        raise ValueError(
-            "The solver's eigenvalues do not add up to the trace of A, so one is missing or is "
-            "there twice. Return all n eigenpairs."
-        )
-    return float(residuals.max())
+def error_bounds(A: Any, L: Any, V: Any, V_inv: Any, eps: float, M: Any = None) -> Any:
+    """Each value's error, and the size of `V_inv dA V` from rounding A and from the residual.
 
-
-def error_bounds(
-    A: np.ndarray, L: np.ndarray, V: np.ndarray, V_inv: np.ndarray, eps: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each eigenvalue's error `(..., n)`, and the residual in the basis V, `(..., n, n)`.
-
-    A change dA moves an eigenvalue by `w dA v`, where `w` is its row of `V_inv`. The error puts the
-    rounding of each entry of A, and the solver's residual, through that formula. So it is small
-    for a small eigenvalue of a small block, and large if the matrix is nearly defective.
+    The diagonals of the last two make up the first. The rest, over the gap, is the vectors' error.
+    All are small in a small block, and large if A is nearly defective. With M, `V_inv` is `V^H`.
     """
-    size = largest_entry(A)
-    A, L = A / size, L / size[..., 0]
-    with np.errstate(over="ignore", invalid="ignore"):
-        # Independent roundings add in quadrature.
-        variance = np.einsum("...ij,...ji->...i", abs(V_inv) ** 2, abs(A) ** 2 @ abs(V) ** 2)
-        # The diagonal is the error of each value. The rest, over the gap, is that of the vectors.
-        residuals = np.abs(V_inv @ (A @ V - V * L[..., None, :]))
-        error = eps * (ROUND_OFF * np.sqrt(variance) + abs(L))
-        return (error + RING * residuals.diagonal(0, -2, -1)) * size[..., 0], residuals * size
+    size = largest_entry(A) if isinstance(A, np.ndarray) else 1  # eigsh has scaled its matrix.
+    A, L, squares = A / size, L[..., None, :] / size, abs(V) ** 2
+    with np.errstate(all="ignore"):
+        from_M = 0 if M is None else abs(M) ** 2 @ squares * L**2
+        spread = np.sqrt(abs(V_inv) ** 2 @ (abs(A) ** 2 @ squares + from_M))  # Adds in quadrature.
+        if M is not None:
+            # The solve is in double precision, so it separates the values of float32 matrices
+            # however sensitive M makes them. Their full bounds would blur those that are known.
+            largest = abs(L).max(-1, keepdims=True, initial=1)
+            spread = np.maximum(np.minimum(spread, largest), spread * EPS64 / eps)
+        rounding = eps * (ROUND_OFF * spread + abs(L)) * size
+        residuals = np.abs(V_inv @ (A @ V - (V if M is None else M @ V) * L)) * size
+        return (rounding + RING * residuals).diagonal(0, -2, -1), rounding, residuals
+
+
+def indices_of(mask: np.ndarray) -> list[tuple[int, ...]]:
+    """The index of each True. A loop over them that raises reports the first."""
+    return [tuple(index) for index in np.argwhere(mask).tolist()] if mask.any() else []
 
 
 def gaps_of(values: np.ndarray) -> np.ndarray:

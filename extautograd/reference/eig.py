@@ -19,19 +19,19 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from extautograd.core.transforms import differentiable_jvp, full_precision
-from extautograd.eigen.guard import guard_degenerate, inverse
+from extautograd.core.transforms import batch_first, differentiable_jvp, full_precision
+from extautograd.eigen.guard import guard_degenerate
+from extautograd.eigen.inputs import broadcast, require_square
 from extautograd.eigen.rules import (
     Pair,
-    diagonal,
     divide_by_gaps,
-    normalisation_backward,
-    normalisation_jvp,
+    inverse,
+    keep_norm,
+    mass_backward,
     phase_backward,
     phase_jvp,
 )
-from extautograd.eigen.solver import Solver, broadcast, mapped_matrices, solve
-from extautograd.reference.generalised_eigh import GeneralisedEigh
+from extautograd.eigen.solver import Solver, solve
 
 
 def eig(A: Tensor, *, solver: Solver | None = None, strict: bool = True) -> Pair:
@@ -66,9 +66,8 @@ def eigh(
     >>> values
     tensor([1., 3.])
     """
-    if M is None:
-        return Eigh.apply(A, solver, strict)
-    return GeneralisedEigh.apply(*broadcast(A, M), solver, strict)
+    A, M = (A, None) if M is None else broadcast(A, M)
+    return Eigh.apply(A, solver, strict, M)
 
 
 class Eig(Function):
@@ -88,8 +87,8 @@ class Eig(Function):
     def backward(ctx: Any, grad_L: Tensor, grad_V: Tensor) -> tuple[Tensor, None, None]:
         A, L, V = ctx.saved_tensors
         V_inv = inverse(V)
-        grad_C = V.mH @ normalisation_backward(V, grad_V)
-        grad_C = guard_degenerate(ctx, grad_C, (A, L, V, V_inv), (grad_L, grad_V))  # Lesson 10.
+        grad_C = V.mH @ phase_backward(V, keep_norm(V, grad_V))
+        grad_C = guard_degenerate(ctx, grad_C, (A, L, V), (grad_L, grad_V), V_inv)  # Lesson 10.
         grad_P = divide_by_gaps(grad_C, L.conj()) + torch.diag_embed(grad_L)  # conj(F) * grad_C
         grad_A = V_inv.mH @ grad_P @ V.mH
         return grad_A if A.is_complex() else grad_A.real, None, None
@@ -98,40 +97,62 @@ class Eig(Function):
     def jvp(ctx: Any, dA: Tensor, *_: None) -> Pair:
         with differentiable_jvp(ctx) as (A, L, V):
             V_inv = inverse(V)
-            P = guard_degenerate(ctx, V_inv @ dA.to(V.dtype) @ V, (A, L, V, V_inv))
+            P = guard_degenerate(ctx, V_inv @ dA.to(V.dtype) @ V, (A, L, V), V_inv=V_inv)
             C = divide_by_gaps(P, L)
-            return diagonal(P), normalisation_jvp(V, V @ C)
+            return P.diagonal(0, -2, -1).clone(), phase_jvp(V, keep_norm(V, V @ C))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], A: Tensor, *settings: Any) -> Any:
-        return Eig.apply(mapped_matrices(info, in_dims, A), *settings), 0
+        (A,) = batch_first(info, in_dims[:1], A)
+        require_square(A, "A", mapped_axes=1)  # Or n vectors would pass for one matrix.
+        return Eig.apply(A, *settings), 0
 
 
 class Eigh(Function):
-    """`Eig` where `V^-1 = V^H`, and only Hermitian changes count. Call as `apply(A, solver)`."""
+    """`Eig` where `V^-1 = V^H`, and only Hermitian changes count. Call as `apply(A, solver)`.
+
+    With a mass matrix, `A V = M V diag(L)` takes `Q diag(L)` off `P`, where `Q = V^H dM V`. And
+    `V^H M V = I` gives `C + C^H = -Q`, so `C = -Q / 2` where a gap is zero, as on the diagonal.
+    In reverse, `grad_Q = -diag(L) grad_P - grad_C / 2`.
+    """
 
     @staticmethod
-    def forward(A: Tensor, solver: Solver | None = None, strict: bool = True) -> Pair:
-        return solve(A, solver, hermitian=True)
-
-    setup_context = staticmethod(Eig.setup_context)
+    def forward(A: Tensor, solver: Any = None, strict: bool = True, M: Any = None) -> Pair:
+        return solve(A, solver, hermitian=True, M=M)
 
     @staticmethod
-    def backward(ctx: Any, grad_L: Tensor, grad_V: Tensor) -> tuple[Tensor, None, None]:
-        A, L, V = ctx.saved_tensors
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Pair) -> None:
+        A, ctx.solver, ctx.strict, M = inputs
+        ctx.save_for_backward(A, *output, M)
+        ctx.save_for_forward(A, *output, *([] if M is None else [M]))
+
+    @staticmethod
+    def backward(ctx: Any, grad_L: Tensor, grad_V: Tensor) -> tuple[Any, ...]:
+        A, L, V, M = ctx.saved_tensors
         with full_precision(A):  # Eig needs none: autocast leaves complex numbers alone.
             grad_C = V.mH @ phase_backward(V, grad_V)
-            K = guard_degenerate(ctx, (grad_C - grad_C.mH) / 2, (A, L, V), (grad_L, grad_V))
+            K = guard_degenerate(ctx, (grad_C - grad_C.mH) / 2, (A, L, V, M), (grad_L, grad_V))
             grad_P = divide_by_gaps(K, L) + torch.diag_embed(grad_L)
-            return V @ grad_P @ V.mH, None, None
+            grad_M = None if M is None else _like(M, V @ mass_backward(grad_P, grad_C, L) @ V.mH)
+            return _like(A, V @ grad_P @ V.mH), None, None, grad_M
 
     @staticmethod
-    def jvp(ctx: Any, dA: Tensor, *_: None) -> Pair:
-        with differentiable_jvp(ctx) as (A, L, V):
-            P = V.mH @ dA.to(V.dtype) @ V
-            P = guard_degenerate(ctx, (P + P.mH) / 2, (A, L, V))
-            return diagonal(P.real), phase_jvp(V, V @ divide_by_gaps(P, L))
+    def jvp(ctx: Any, dA: Tensor, _: None, __: None, dM: Tensor | None) -> Pair:
+        with differentiable_jvp(ctx) as (A, L, V, *M):
+            Q = 0 if dM is None else V.mH @ (dM + dM.mH).to(V.dtype) @ V / 2
+            P = V.mH @ (dA + dA.mH).to(V.dtype) @ V / 2 - Q * L[..., None, :]
+            P = guard_degenerate(ctx, P, (A, L, V, *M))
+            C = divide_by_gaps(P, L) - Q * (L[..., None] == L[..., None, :]) / 2
+            return P.real.diagonal(0, -2, -1).clone(), phase_jvp(V, V @ C)
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], A: Tensor, *settings: Any) -> Any:
-        return Eigh.apply(mapped_matrices(info, in_dims, A), *settings), 0
+    def vmap(info: Any, in_dims: Any, A: Tensor, solver: Any, strict: bool, M: Any) -> Any:
+        (A,) = batch_first(info, in_dims[:1], A)
+        require_square(A, "A", mapped_axes=1)
+        M = None if M is None else batch_first(info, in_dims[3:], M)[0]
+        return Eigh.apply(A, solver, strict, M), 0
+
+
+def _like(matrix: Tensor, grad: Tensor) -> Tensor:
+    """One matrix may be real while the other is complex."""
+    return grad if matrix.is_complex() else grad.real
