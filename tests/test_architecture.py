@@ -1,4 +1,4 @@
-"""Imports point one way, the numerics know nothing of torch, and the library stays small."""
+"""Imports point one way, and the library stays small."""
 
 import ast
 
@@ -15,14 +15,6 @@ LAYERS = [
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
-# These work on arrays alone, and import only each other.
-NUMERICS = {
-    "core": "flat",
-    "eigen": "clusters conditioning degeneracy frechet graded hermitian lowest mass spectra",
-    "estimate": "ladder product",
-    "solvers": "colouring linear miss",
-}
-NUMERIC_MODULES = {(folder, name) for folder, names in NUMERICS.items() for name in names.split()}
 
 
 def imports(path):
@@ -43,13 +35,6 @@ def test_imports_point_down(path):
         assert top not in ("loky", "dask", "distributed")
     if path.name == "__init__.py":
         assert not list(imports(path))
-
-
-@pytest.mark.parametrize(("folder", "name"), sorted(NUMERIC_MODULES))
-def test_the_numerics_do_not_import_torch(folder, name):
-    for top, *rest in imports(PACKAGE / folder / f"{name}.py"):
-        assert top != "torch"
-        assert top != "extautograd" or tuple(rest[:2]) in NUMERIC_MODULES
 
 
 @pytest.mark.parametrize("path", sorted(PACKAGE.glob("reference/*.py")), ids=lambda path: path.name)

@@ -16,6 +16,8 @@ from extautograd.eigen.spectra import ROUND_OFF, adjoint, gaps_of, largest_entry
 # How far from orthogonal a cluster's basis is made, in a general matrix. This keeps its condition
 # number below 2.
 SKEW = 0.25
+# Round-off splits Hermitian eigenvalues by at most this many roundings of the largest one.
+MAX_SPLIT = 8 * ROUND_OFF
 
 
 def merge_batch(A: Any, M: Any, L: np.ndarray, V: np.ndarray, limits: Any, eps: float) -> None:
@@ -23,10 +25,12 @@ def merge_batch(A: Any, M: Any, L: np.ndarray, V: np.ndarray, limits: Any, eps: 
 
     `limits` is the finfo of the results, and `eps` is the solver's relative residual.
     """
-    eps = max(limits.eps, eps)
+    eps, hermitian = max(limits.eps, eps), np.isrealobj(L)
     size = np.maximum(np.abs(L).max(-1, keepdims=True), largest_entry(A)[..., 0])
-    # A split of sqrt(eps) marks a defective eigenvalue. Only an ill-conditioned M does worse.
-    widest, hermitian = (eps**0.5 if M is None else 1) * size + limits.tiny, np.isrealobj(L)
+    if M is not None:  # An ill-conditioned M has long vectors, which magnify round-off.
+        size = size * np.linalg.norm(V, axis=-2).max(-1, keepdims=True) ** 2
+    # In a general matrix, a split of sqrt(eps) or more marks a defective eigenvalue.
+    widest = (MAX_SPLIT * eps if hermitian else eps**0.5) * size + limits.tiny
     # Error bounds are costly, so they are computed only for a matrix with a gap below `widest`.
     for i in spectra.indices_of((gaps_of(L) <= widest[..., None]).sum((-2, -1)) > L.shape[-1]):
         invert = not hermitian and np.linalg.slogdet(V[i]).sign != 0

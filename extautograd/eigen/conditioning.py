@@ -55,7 +55,7 @@ def require_accurate(s: Spectrum, lapack: bool, grads: Any) -> None:
     mixed = (s.gaps > 0) & (residuals > np.maximum(MAX_MIXING * s.gaps, rounding))
     if mixed.any() and grads:
         _, grad_L, grad_V = map(to_array, grads)
-        used = grad_V.any(-2)
+        used = np.asarray(grad_V.any(-2))
         mixed = mixed & ((gaps_of(grad_L) > 0) | used[..., None] | used[..., None, :])
     for where in indices_of(mixed):
         raise RuntimeError(

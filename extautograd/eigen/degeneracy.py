@@ -41,9 +41,13 @@ def terms_to_drop(s: Spectrum, grads: Sequence[Any], strict: bool) -> tuple[Any,
     if not grads or not close.any():
         return degenerate, degenerate.any()
     grad_C, grad_L, grad_V = map(to_array, grads)
+    sizes, most_terms = np.abs(grad_C), np.linalg.norm(s.V) * np.linalg.norm(grad_V)
+    most_noise = s.eps * (ROUND_OFF + 2 * s.balanced.max()) * CANCELLATION * most_terms
+    if not degenerate.any() and (sizes[..., close] > most_noise).all():
+        return degenerate, False  # The usual case, which a cheap bound settles.
     # An entry carries the round-off of the terms that it is summed from. A loss that uses V^-1
     # magnifies that by the condition number, once in its forward and once in its backward.
-    sizes, terms = np.abs(grad_C), np.abs(s.V).mT @ np.abs(grad_V)
+    terms = np.abs(s.V).mT @ np.abs(grad_V)
     terms, condition = np.maximum(terms, terms.mT), _smaller_of_pair(s.balanced)
     rounding = s.eps * (ROUND_OFF + 2 * condition) * CANCELLATION * terms
     if (s.conditions > SAFETY * s.balanced).any():
@@ -52,8 +56,6 @@ def terms_to_drop(s: Spectrum, grads: Sequence[Any], strict: bool) -> tuple[Any,
         sines = np.sqrt(np.abs(1 - np.abs(adjoint(s.V) @ s.V) ** 2) + s.eps)
         rounding *= np.minimum(1, SAFETY * condition * sines)
     is_noise = close & (sizes <= rounding) & (terms > 0)
-    if not (is_noise | degenerate).any():
-        return degenerate, False
     if strict:
         # Between nearly parallel vectors, a true entry is small enough to pass for noise.
         doubtful = 2 * s.eps * _smaller_of_pair(s.conditions) ** 2 > MAX_MIXING
@@ -83,10 +85,10 @@ def _require_invariant(s: Spectrum, sizes: Any, noise: Any, grad_L: Any, terms: 
     for where in indices_of((degenerate & (sees_order | sees_basis)) | (unresolved & sees_order)):
         raise RuntimeError(
             f"{describe_pair(s.L, where)}, and the loss depends on which is which, or on the basis "
-            "of their subspace. If it is built on V f(L) V^-1, as a truncation that keeps both is, "
-            "its gradient needs f: use matrix_function. Otherwise use their sum or their "
-            "projector, or float64 if they are only close. For any other loss, the gradient is "
-            "wrong if you pass strict=False."
+            "of their subspace. A loss on V f(L) V^-1, such as a truncation that keeps both, has a "
+            "gradient that only matrix_function can give. Otherwise use their sum or their "
+            "projector, or float64 if they are only close. Only if the loss already uses nothing "
+            "else of them is it safe to pass strict=False."
         )
 
 

@@ -16,11 +16,10 @@ from torch.autograd import Function
 from extautograd.core.arrays import require_tensor, to_array, to_tensor, wide_placement
 from extautograd.core.torch_private import transforms_active, uncompiled
 from extautograd.core.transforms import full_precision
-from extautograd.eigen.guard import guard_degenerate
 from extautograd.eigen.hermitian import hermitian_part
 from extautograd.eigen.inputs import eps_of, finite
 from extautograd.eigen.lowest import Lowest
-from extautograd.eigen.rules import Pair, divide_by_gaps, mass_backward, phase_backward
+from extautograd.eigen.rules import Pair, hermitian_backward, phase_backward
 
 LARGE = 5000  # Above this n, one dense matrix takes over 200 MB.
 
@@ -77,14 +76,11 @@ class Eigsh(Function):
             )
         A, M, places, M_places, L, V = ctx.saved_tensors
         with full_precision(V):
-            projected = phase_backward(V, grad_V)
-            grad_C, point = V.mH @ projected, (L.new_tensor(ctx.lowest.norm), L, V, M)
-            K = guard_degenerate(ctx, (grad_C - grad_C.mH) / 2, point, (grad_L, grad_V))
-            grad_P = divide_by_gaps(K, L) + torch.diag_embed(grad_L)
-            X = to_tensor(ctx.lowest.solve_adjoint(to_array(projected)), *wide_placement([V]))
+            point = L.new_tensor(ctx.lowest.norm), L, V, M
+            grad_P, grad_Q = hermitian_backward(ctx, point, grad_L, grad_V)
+            X = V.new_tensor(ctx.lowest.solve_adjoint(to_array(phase_backward(V, grad_V))))
             grad_A, grad_M = _entries_of(V @ grad_P + X, V, places, A), None
             if ctx.needs_input_grad[1]:
-                grad_Q = mass_backward(grad_P, grad_C, L)
                 grad_M = _entries_of(V @ grad_Q - X * L, V, M_places, M)
         return grad_A, grad_M, None, None, None, None
 

@@ -8,6 +8,7 @@ With a mass matrix, read `A - shift * M` for `A - shift`, and "orthogonal" as `x
 """
 
 from contextlib import suppress
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,6 @@ ROUGH = 1e-3  # The tolerance of a solve that only has to say roughly where an e
 CLEARANCE = 10, 4  # A gap is certain if it exceeds these multiples of that tolerance and the error.
 MAX_CG_STEPS = 5000  # CG usually takes 10 to 20.
 CG_TOLERANCE = 1e-14  # About the smallest relative residual that float64 can reach.
-MAX_RESIDUAL = 256 * EPS64  # Of a converged pair, relative to the matrix's norm.
 MARGIN = 1e-8  # How far a first shift stays below a bound, as a fraction of the matrix's norm.
 
 
@@ -34,7 +34,7 @@ class Lowest:
 
     def __init__(self, matrix: Any, M: Any, k: int, shift: float | None, limits: Any) -> None:
         self._M = self._units = eye_array(matrix.shape[0], format="csr")
-        self._rounding = MAX_RESIDUAL
+        self._rounding = clusters.MAX_SPLIT * EPS64  # The residual of a converged pair.
         if M is not None:
             self._units = diags_array(inputs.units_of(M.diagonal()))
             dtype = np.result_type(matrix.dtype, M.dtype)
@@ -47,12 +47,12 @@ class Lowest:
         self._rng, self._restarts = np.random.default_rng(0), RESTARTS
         # No eigenvalue lies below Gershgorin's bound, but one may lie on it.
         bound = (diagonal + abs(diagonal) - sums).min() / self.norm - MARGIN
-        if shift is None or shift / self.norm <= bound:
+        if shift is None or (isinstance(shift, Real) and shift / self.norm <= bound):
             while not self._factor(bound, proven=M is None):  # With M, it is only a guess.
                 bound = min(bound / SHIFT_STEPS[1], -MARGIN)
-        elif not (shift < np.inf and self._factor(shift / self.norm)):
+        elif not (isinstance(shift, Real) and shift < np.inf and self._factor(shift / self.norm)):
             raise ValueError(
-                f"shift must be a finite real number, and shift={shift} does not lie below the "
+                f"shift must be a finite real number, and shift={shift!r} does not lie below the "
                 "lowest eigenvalue of A. Pass a lower one, or leave it out."
             )
         values, vectors, errors = self._search(k)

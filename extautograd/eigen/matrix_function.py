@@ -1,6 +1,6 @@
 """A function of a matrix, with a derivative that needs no gap between eigenvalues.
 
-The values and derivatives are computed on arrays, in frechet.py, and `external` joins them to torch.
+frechet.py computes the values and derivatives on arrays, and `external` joins them to torch.
 """
 
 from typing import Any
@@ -48,8 +48,8 @@ def matrix_function(A: Tensor, f: Choice) -> Tensor:
         if not (np.abs(result) <= limits.max).all() and (E is None or np.isfinite(E).all()):
             raise (ValueError if E is None else RuntimeError)(
                 f"{'f(A)' if E is None else 'The derivative of f(A)'} is not finite in "
-                f"{precision}. Either it overflows, or an eigenvalue lies outside f's domain, or A "
-                "is singular and has no square root. Scale A down, or add a multiple of the identity."
+                f"{precision}. Either it overflows, an eigenvalue is outside f's domain, or A is "
+                "singular and has no square root. Scale A down, or add a multiple of the identity."
             )
         return result.reshape(a.shape)
 

@@ -3,8 +3,12 @@
 All are torch operations, so they can be differentiated again. Lesson 04 derives them.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from extautograd.eigen.guard import guard_degenerate
 
 Pair = tuple[Tensor, Tensor]
 
@@ -16,12 +20,18 @@ def divide_by_gaps(X: Tensor, L: Tensor) -> Tensor:
     return X * apart / gaps.where(apart, 1)  # Masking a 1 / 0 would leave NaN in the derivative.
 
 
-def mass_backward(grad_P: Tensor, grad_C: Tensor, L: Tensor) -> Tensor:
-    """`grad_Q`, the gradient of `V^H dM V`, as the docstring of `Eigh` derives it."""
+def hermitian_backward(ctx: Any, point: Any, grad_L: Tensor, grad_V: Tensor) -> tuple[Tensor, Any]:
+    """The gradients of `P = V^H dA V` and `Q = V^H dM V`, as the docstring of `Eigh` derives."""
+    _, L, V, M = point
+    grad_C = V.mH @ phase_backward(V, grad_V)
+    K = guard_degenerate(ctx, (grad_C - grad_C.mH) / 2, point, (grad_L, grad_V))
+    grad_P = divide_by_gaps(K, L) + torch.diag_embed(grad_L)
+    if M is None:
+        return grad_P, None
     X = -L[..., None] * grad_P - grad_C / 2
     # Off the diagonal, X equals X^H. The form that has the smaller eigenvalue does not cancel.
     X = X.where(L.abs()[..., None] <= L.abs()[..., None, :], X.mH)
-    return (X + X.mH) / 2
+    return grad_P, (X + X.mH) / 2
 
 
 def inverse(V: Tensor) -> Tensor:

@@ -25,9 +25,9 @@ from extautograd.eigen.inputs import broadcast, require_square
 from extautograd.eigen.rules import (
     Pair,
     divide_by_gaps,
+    hermitian_backward,
     inverse,
     keep_norm,
-    mass_backward,
     phase_backward,
     phase_jvp,
 )
@@ -111,6 +111,8 @@ class Eig(Function):
 class Eigh(Function):
     """`Eig` where `V^-1 = V^H`, and only Hermitian changes count. Call as `apply(A, solver)`.
 
+    So `grad_A = V grad_P V^H`, with `grad_P = diag(grad_L) + F * (grad_C - grad_C^H) / 2`.
+
     With a mass matrix, `A V = M V diag(L)` takes `Q diag(L)` off `P`, where `Q = V^H dM V`. And
     `V^H M V = I` gives `C + C^H = -Q`, so `C = -Q / 2` where a gap is zero, as on the diagonal.
     In reverse, `grad_Q = -diag(L) grad_P - grad_C / 2`.
@@ -128,12 +130,10 @@ class Eigh(Function):
 
     @staticmethod
     def backward(ctx: Any, grad_L: Tensor, grad_V: Tensor) -> tuple[Any, ...]:
-        A, L, V, M = ctx.saved_tensors
+        A, _, V, M = point = ctx.saved_tensors
         with full_precision(A):  # Eig needs none: autocast leaves complex numbers alone.
-            grad_C = V.mH @ phase_backward(V, grad_V)
-            K = guard_degenerate(ctx, (grad_C - grad_C.mH) / 2, (A, L, V, M), (grad_L, grad_V))
-            grad_P = divide_by_gaps(K, L) + torch.diag_embed(grad_L)
-            grad_M = None if M is None else _like(M, V @ mass_backward(grad_P, grad_C, L) @ V.mH)
+            grad_P, grad_Q = hermitian_backward(ctx, point, grad_L, grad_V)
+            grad_M = None if M is None else _like(M, V @ grad_Q @ V.mH)
             return _like(A, V @ grad_P @ V.mH), None, None, grad_M
 
     @staticmethod
