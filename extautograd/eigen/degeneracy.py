@@ -41,7 +41,8 @@ def terms_to_drop(s: Spectrum, grads: Sequence[Any], strict: bool) -> tuple[Any,
     if not grads or not close.any():
         return degenerate, degenerate.any()
     grad_C, grad_L, grad_V = map(to_array, grads)
-    sizes, most_terms = np.abs(grad_C), np.linalg.norm(s.V) * np.linalg.norm(grad_V)
+    sizes = np.abs(grad_C)
+    most_terms = np.linalg.norm(s.V, axis=-2).max() * np.linalg.norm(grad_V, axis=-2).max()
     most_noise = s.eps * (ROUND_OFF + 2 * s.balanced.max()) * CANCELLATION * most_terms
     if not degenerate.any() and (sizes[..., close] > most_noise).all():
         return degenerate, False  # The usual case, which a cheap bound settles.

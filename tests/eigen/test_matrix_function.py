@@ -292,3 +292,37 @@ def test_nan_from_upstream_is_passed_on_and_no_random_number_is_drawn(name):
 def test_bad_input(a, f, error, words):
     with pytest.raises(error, match=words):
         ea.matrix_function(a, f)
+
+
+def truncated_svd(X, rank):
+    """The recipe of docs/eigen.md."""
+    squares = torch.linalg.svdvals(X.detach()) ** 2
+    cut = squares[rank - 1 : rank + 1].mean().item()
+    return X @ ea.matrix_function(X.mH @ X, (lambda x: x > cut, np.zeros_like))
+
+
+@fields
+@pytest.mark.parametrize("shape", [(6, 4), (4, 4), (4, 6)])
+@pytest.mark.parametrize("values", [[3, 2, 2, 1], [2, 2, 2, 0], [3, 2, 2 - 1e-11, 1]])
+def test_a_truncated_svd_has_its_gradient_at_a_repeat(values, shape, dtype):
+    U, _, Vh = torch.linalg.svd(torch.randn(shape, dtype=dtype), full_matrices=False)
+    values = torch.tensor(values, dtype=dtype)
+    X = (U * values @ Vh).requires_grad_()
+    torch.testing.assert_close(truncated_svd(X, 3), U[:, :3] * values[:3] @ Vh[:3])
+    assert gradcheck(truncated_svd, (X, 3), check_forward_ad=True)
+
+
+def test_a_truncated_svd_that_cuts_a_cluster_is_refused():
+    X = leaf(np.diag([3.0, 2, 2, 1]))
+    with pytest.raises(RuntimeError, match="no derivative at the eigenvalue 4"):
+        truncated_svd(X, 2).sum().backward()
+
+
+def test_a_truncation_through_eigh_is_sent_to_matrix_function_which_gives_its_gradient():
+    a, weights = leaf(np.diag([1.0, 2, 2, 3])), torch.randn(4, 4).double()
+    L, V = ea.eigh(a)
+    with pytest.raises(RuntimeError, match=r"truncation.*has a gradient.*matrix_function") as error:
+        (V[:, 1:] * L[1:] @ V[:, 1:].T * weights).sum().backward()
+    assert "no gradient" not in str(error.value)
+    keep_large = lambda x: x * (x > 1.5), lambda x: x > 1.5
+    assert gradcheck(lambda a: ea.matrix_function(a, keep_large), a)

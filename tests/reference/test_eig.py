@@ -382,3 +382,21 @@ def test_solver_must_be_callable(solve):
 def test_an_eigenvalue_that_overflows_is_refused(solve, dtype, solver):
     with pytest.raises(ValueError, match=r"overflows float\d\d. Scale A down"):
         solve(torch.full((2, 2), 0.9 * torch.finfo(dtype).max, dtype=dtype), solver=solver)
+
+
+def test_eig_inverts_its_vectors_on_the_cpu(monkeypatch):
+    """Apple's GPUs cannot invert a complex matrix. Here only what `.cpu()` returned can be."""
+    a, moved, invert = matrix(ea.eig, 3), [], torch.linalg.inv_ex
+
+    def cpu(tensor):
+        moved.append(tensor.clone())
+        return moved[-1]
+
+    def inv_ex(V):
+        assert any(V is tensor for tensor in moved)
+        return invert(V)
+
+    monkeypatch.setattr(torch.Tensor, "cpu", cpu)
+    monkeypatch.setattr(torch.linalg, "inv_ex", inv_ex)
+    assert gradcheck(ea.eig, a, check_forward_ad=True)
+    assert moved
