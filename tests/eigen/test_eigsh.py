@@ -287,6 +287,7 @@ def test_outputs_are_freed_without_the_garbage_collector():
         (tensor(DRUM), 197, None, ValueError, "k must be"),
         (tensor(DRUM), 1.0, None, ValueError, "k must be"),
         (tensor(DRUM), 1, np.nan, ValueError, "shift must be a finite real number"),
+        (tensor(DRUM), 1, 1j, ValueError, "shift must be a finite real number"),
         (tensor(DRUM), 1, 0.1, ValueError, "shift=0.1 does not lie below.*leave it out"),
         (tensor(DRUM), 1, 4, ValueError, "does not lie below"),
         (tensor(np.diag([1, 2.0])), 1, 1, ValueError, "does not lie below"),
