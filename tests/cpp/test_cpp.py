@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import extautograd as ea
-from extautograd.eigen import conditioning, graded, hermitian, spectra
+from extautograd.eigen import conditioning, graded, hermitian, solver, spectra
 from extautograd.resources import NATIVE
 
 
@@ -55,7 +55,7 @@ def test_the_eigensolvers_of_both_languages_share_their_constants():
     header = (detail / "spectra.h").read_text() + (detail / "graded.h").read_text()
     constants = re.findall(r"constexpr \w+ k(\w+) = (.+);", header)
     assert len(constants) == header.count("constexpr") > 0
-    in_python = vars(spectra) | vars(conditioning) | vars(hermitian) | vars(graded)
+    in_python = vars(spectra) | vars(conditioning) | vars(hermitian) | vars(graded) | vars(solver)
     for name, value in constants:
         assert float(value) == in_python[re.sub(r"\B([A-Z])", r"_\1", name).upper()], name
 
