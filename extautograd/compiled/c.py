@@ -1,8 +1,12 @@
 """C source to a loaded library."""
 
 import ctypes
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+import torch
 
 from extautograd.compiled.cache import LINK_ADVICE, Source, build, split_flags
 
@@ -29,8 +33,18 @@ def build_c(source: Source, flags: list[str]) -> Path:
 
 def load(library: Path) -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(str(library))
+        with keeping_subnormals():
+            return ctypes.CDLL(str(library))
     except OSError as error:
         raise RuntimeError(
             f"The code compiled, but does not load: {error}\n{LINK_ADVICE}"
         ) from error
+
+
+@contextmanager
+def keeping_subnormals() -> Iterator[None]:
+    """Loading code that was built with -ffast-math may set the processor to flush them to zero."""
+    had_them = sys.float_info.min / 2 > 0
+    yield
+    if had_them:
+        torch.set_flush_denormal(False)

@@ -45,28 +45,53 @@ elif sys.platform == "darwin":
 @uncompiled
 def build(source: Source, language: str, flags: Sequence[str]) -> Path:
     """The path of a shared library built from `source`, text or a file. Compiles only if needed."""
-    file = source_file(source, language)
+    file = as_file(source, language)
     _refuse_fortran([str(file), *flags])
     compiler = find_compiler(language)
-    recipe = _digest(
-        (file or source, compiler, _SHARED, flags),
-        (torch.__version__, torch.version.git_version, torch.__file__, sys.version),
-        [os.environ.get(name) for name in _SEARCH_VARIABLES],
-    )
-    label = file.name if file else f"{language} source"
+    label = file.name
+    if not source_file(source, language):
+        label, flags = f"{language} source", [*flags, "-iquote", "."]  # Text has no folder.
+    arguments = list(_SHARED)
+    for argument in str(file), *flags:  # A compiler would take LEN.C for C++.
+        is_c = language == "C" and argument.endswith(".C")
+        arguments += ["-xc", argument, "-xnone"] if is_c else [argument]
+    variables = [os.environ.get(name) for name in _SEARCH_VARIABLES]
+    versions = torch.__version__, torch.version.git_version, torch.__file__, sys.version
+    with _folder(compiler, arguments, variables, versions) as folder:
+        if library := _built(folder):
+            return library
+        import fcntl  # Not at the top, so that Windows can import the parts that compile nothing.
+
+        # The system releases this lock when its holder dies, so a killed build blocks nobody.
+        with open(folder / "lock", "w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                _say(f"waiting for another process that is compiling {label}")
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            return _built(folder) or _compile(compiler, arguments, folder, label)
+
+
+def as_file(source: Source, language: str) -> Path:
+    """The file that `source` names, or else one in the cache that holds its text."""
+    if file := source_file(source, language):
+        return file
+    with _folder(source) as folder:
+        file, text = folder / f"source{_SUFFIX[language]}", str(source).encode()
+        if not file.is_file() or file.read_bytes() != text:
+            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as partial:
+                partial.write(text)
+            os.replace(partial.name, file)
+        return file
+
+
+@contextmanager
+def _folder(*key: object) -> Iterator[Path]:
     root = os.environ.get("EXTAUTOGRAD_CACHE") or platformdirs.user_cache_dir("extautograd")
-    folder = Path(os.path.expanduser(root)).absolute() / recipe
-    if library := _built(folder):
-        return library
+    folder = Path(os.path.expanduser(root)).absolute() / _digest(*key)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder, label):
-            if file is None:
-                file = folder / f"source{_SUFFIX[language]}"
-                file.write_text(str(source), encoding="utf-8")
-                flags = [*flags, "-iquote", "."]  # Text has no folder for its #include "...".
-            arguments = [*_SHARED, str(file), *flags]
-            return _built(folder) or _compile(compiler, arguments, folder, label)
+        yield folder
     except OSError as error:
         raise RuntimeError(
             f"The build cache {root} cannot be written or locked ({error}). Set EXTAUTOGRAD_CACHE "
@@ -80,20 +105,6 @@ def split_flags(flags: str | Iterable[Source]) -> list[str]:
     if listing := [flag for flag in split if flag.startswith(("-M", "-Wp,-M"))]:
         raise ValueError(f"Leave out {listing[0]}: it would hide the headers from the build cache.")
     return split
-
-
-@contextmanager
-def _locked(folder: Path, label: str) -> Iterator[None]:
-    import fcntl  # Not at the top, so that Windows can import the parts that compile nothing.
-
-    # The system releases this lock when its holder dies, so a killed build blocks nobody.
-    with open(folder / "lock", "w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            _say(f"waiting for another process that is compiling {label}")
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def _compile(compiler: Compiler, arguments: list[str], folder: Path, label: str) -> Path:

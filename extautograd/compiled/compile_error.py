@@ -14,6 +14,17 @@ _NEIGHBOURS = 10  # The lines on each side that tell equal lines apart.
 _PLACE = r"^(?:In file included from )?(.*/source\.c(?:pp)?):(\d+):"
 
 
+class RoutineError(RuntimeError, ValueError):
+    """A refusal by differentiate_c, made from its cause and its advice."""
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of a traceback."""
+        return [f"RoutineError: {self.args[-1]}", *self.args[:-1]]
+
+
 class CompileError(RuntimeError):
     """The message holds all of the compiler's output, and the command."""
 

@@ -1,47 +1,56 @@
 """Exact derivatives of C source, from a tape.
 
-The source is built twice. The plain build gives the values. The taped build (taped_build.py) runs
-once for each derivative, which is then checked against the plain build (tape_check.py).
+The source is built twice. The plain build gives the values, and the taped build (taped_build.py)
+runs once for each derivative. Both run in another process (worker.py). tape_check.py tests whether
+the slopes are the function's.
 """
 
-import ctypes
 import math
 import os
 import re
-import threading
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 
-from extautograd.compiled.c import build_c, load
-from extautograd.compiled.cache import Source, source_file, split_flags
-from extautograd.compiled.tape_check import direction_for, find_fault
+from extautograd.compiled.c import build_c
+from extautograd.compiled.cache import Source, as_file, source_file, split_flags
+from extautograd.compiled.compile_error import RoutineError
+from extautograd.compiled.tape_check import find_fault
 from extautograd.compiled.taped_build import build_taped
+from extautograd.compiled.worker import PLAIN, PROBE, REPEATED, SIZES_ADVICE, TAPED, Run, Worker
 from extautograd.core.external import external
 from extautograd.core.stored import Stored
-from extautograd.resources import NATIVE
 
-STOPS = str(NATIVE / "include/extautograd/detail/plain_stops.c")
-BYTES_PER_ENTRY, FOREIGN_NUMBER = 32, -1  # As in tape.h.
-MOST_ENTRIES = 2**31 - 1  # An entry's id has 32 bits, and a run's ids may start halfway up.
-DEFAULT_LIMIT_MB = 1024
-KEPT_MB = 64  # A thread keeps a tape up to this size, since fresh pages cost as much as taping.
-VALUE_TOLERANCE = 1e-9  # The builds round alike, unless flags such as -ffast-math reorder sums.
-# A constant stays a plain double in the taped build, and va_arg would read it as a Number.
-_VARARGS = "If a variadic function reads doubles by va_arg, cast each one passed: `(double)2.0`."
-_thread = threading.local()
+# The full test comes again after this many rows for each point that it took, so it adds about 3%.
+ROWS_PER_PROBE = 30
+WALKED_ROWS = 4  # Of a batch, that then get the test for stairs.
+_WAYS_OUT = (
+    "Use implicit if it solves an equation, finite_difference around it for an estimate, or "
+    "strict=False to accept the slope of the branch taken."
+)
 
 
 def differentiate_c(
-    source: Source, name: str, *, outputs: int, flags: str | Iterable[Source] = ()
-) -> Callable[[Tensor], Tensor]:
+    source: Source,
+    name: str,
+    *,
+    outputs: int,
+    flags: str | Iterable[Source] = (),
+    strict: bool = True,
+    hvp: Literal["estimate"] | None = None,
+) -> Callable[..., Tensor]:
     """A function from `(..., n)` to `(..., outputs)` with exact derivatives, from C source.
 
     `source` is text or a path that defines `void name(int n, const double *x, double *y)`, and `y`
-    starts as zeros. `flags` are as for `compile_c`, and may name more .c files. Supports reverse
-    and forward mode, and vmap. A second derivative raises, as does C that the tape cannot follow.
+    starts as zeros. In `f(x, *integers)`, each becomes a further `int` or `const int *` after `y`.
+    `flags` are as for `compile_c`, and may name more .c files. Supports reverse and forward mode,
+    and vmap. A second derivative raises, unless `hvp="estimate"`. So does a branch whose slope is
+    not the function's, as in bisection, unless `strict=False`.
 
     >>> import torch
     >>> source = "void f(int n, const double *x, double *y) { y[0] = x[0] * x[0] * x[1]; }"
@@ -54,121 +63,110 @@ def differentiate_c(
     if isinstance(outputs, bool) or not isinstance(outputs, int | np.integer) or outputs < 1:
         raise ValueError(f"outputs must be the length of y, 1 or more, not {outputs!r}.")
     source = os.fspath(source_file(source, "C") or source)
-    routine = CRoutine(source, name, int(outputs), split_flags(flags))
-    return external(routine, vjp=routine.vjp, jvp=routine.jvp)
+    routine = CRoutine(source, name, int(outputs), split_flags(flags), bool(strict))
+    return external(routine, vjp=routine.vjp, jvp=routine.jvp, hvp=hvp)
 
 
 class CRoutine(Stored, kind="C routine"):
     """Both builds of a routine, on arrays. A pickle holds the arguments, and builds again."""
 
-    def __init__(self, source: str, name: str, outputs: int, flags: list[str]) -> None:
+    def __init__(
+        self, source: str, name: str, outputs: int, flags: list[str], strict: bool = True
+    ) -> None:
         self._arguments = {"source": source, "name": name, "outputs": outputs, "flags": flags}
-        self.__name__, self.outputs = name, outputs
+        self.__name__, self.outputs, self.strict = name, outputs, strict
         # Both builds must round alike, so neither may fuse a product with a sum.
-        plain = build_c(source, [STOPS, "-ffp-contract=off", *flags])
-        self._library = load(build_taped(source, name, flags))
-        self._plain_calls = load(plain).extautograd_call, getattr(load(plain), name, None)
-        if self._plain_calls[1] is None:
-            raise ValueError(f"{name} is not visible outside its file. Remove its `static`.")
-        self._library.plain_rows.restype = ctypes.c_char_p
-        self._library.taped_rows.restype = ctypes.c_int64
+        plain = build_c(source, ["-ffp-contract=off", *flags])
+        others = [Path(flag).absolute() for flag in flags if flag.endswith((".c", ".C"))]
+        worker, taped = build_taped([as_file(source, "C"), *others], name, flags)
+        self._start = partial(Worker, [worker, plain, taped], name, outputs)
+        self._idle = [self._start()]
+        self._was_refused = False
 
     def _to_dict(self) -> dict[str, Any]:
-        return self._arguments
+        return self._arguments | {"strict": self.strict}
 
     def _from_dict(self, fields: dict[str, Any]) -> None:
         CRoutine.__init__(self, **fields)
 
-    def __call__(self, x: np.ndarray) -> np.ndarray:
+    def __call__(self, x: np.ndarray, *integers: Any) -> np.ndarray:
         if not isinstance(x, np.ndarray) or x.ndim == 0 or np.iscomplexobj(x):
             got = f"{x.dtype} of shape {x.shape}" if isinstance(x, np.ndarray) else type(x).__name__
             raise TypeError(f"{self.__name__} takes a real tensor of shape (..., n), not {got}.")
-        return self._plain(_rows(x), is_probe=False).reshape(*x.shape[:-1], self.outputs)
+        with self._worker() as worker:
+            return worker.run(PLAIN, integers, _rows(x)).y.reshape(*x.shape[:-1], self.outputs)
 
-    def vjp(self, grad_y: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
-        return self._derivative(_rows(x), _rows(y), None, _rows(grad_y)).reshape(x.shape)
+    def vjp(self, grad_y: np.ndarray, y: np.ndarray, x: np.ndarray, *integers: Any) -> Any:
+        run = self._derivative(_rows(x), _rows(y), integers, grad_y=_rows(grad_y))
+        return run.grad_x.reshape(x.shape), *[None] * len(integers)
 
-    def jvp(self, dx: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
-        return self._derivative(_rows(x), _rows(y), _rows(dx), None).reshape(y.shape)
+    def jvp(self, tangent: Any, y: np.ndarray, x: np.ndarray, *integers: Any) -> np.ndarray:
+        dx = tangent[0] if integers else tangent
+        return self._derivative(_rows(x), _rows(y), integers, dx=_rows(dx)).dy.reshape(y.shape)
 
-    def _derivative(self, x: np.ndarray, y: np.ndarray, dx: Any, grad_y: Any) -> np.ndarray:
-        """`J dx` or `J^T grad_y`, whichever is given, from a tape that has passed its checks."""
-        directions = [direction_for(x)] if dx is None else [direction_for(x), dx]
-        taped_y, slopes, grad_x = self._taped(x, directions, grad_y)
-        if not np.array_equal(taped_y, y):  # y may have been rounded to the tensor's dtype.
-            self._require_same_values(taped_y, self._plain(x), slopes[:, 0])
+    @contextmanager
+    def _worker(self) -> Iterator[Worker]:
+        """One that no other thread has. After any error or interrupt, it is not used again."""
+        try:
+            worker = self._idle.pop()
+        except IndexError:
+            worker = self._start()
+        if worker.process.poll() is not None:  # It was killed, or Python has forked.
+            worker = self._start()
+        try:
+            yield worker
+        except BaseException:
+            worker.close()
+            raise
+        self._idle.append(worker)
 
-        def taped(x: np.ndarray, direction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            y, slopes, _ = self._taped(x, [direction], None)
-            return y, slopes[:, 0]
+    @np.errstate(over="ignore")
+    def _derivative(self, x: np.ndarray, y: np.ndarray, integers: Any, **vector: np.ndarray) -> Run:
+        """A run with `dx` or `grad_y`, whichever is given, that has passed its checks."""
+        with self._worker() as worker:
+            run = worker.run(TAPED, integers, x, **vector)
+            worker.rows_until_test -= len(x)
+            is_due = self._was_refused or worker.rows_until_test < 0
+            # y may have been rounded to the tensor's dtype. The test also looks for kept state.
+            if is_due or not ((y == run.y) | (y == run.y.astype(np.float32))).all():
+                self._require_same_values(run, worker, integers, x)
+            has_nan = np.isnan(run.dy).any() or np.isnan(run.grad_x).any()
+            if has_nan and np.isfinite(*vector.values()).all() and not np.isnan(x).any():
+                raise RoutineError(
+                    f"{self.__name__} has no derivative at this input: a step in it gives NaN, or "
+                    "has infinite slopes that cancel, as sqrt does at 0.",
+                    "Keep the input away from there.",
+                )
+            tested = run.has_new_branch | run.has_tie | is_due
+            if self.strict and x.size and tested.any():
+                walked = run.has_new_branch
+                walked[:: math.ceil(len(x) / WALKED_ROWS)] |= is_due
+                worker.probes, probe = 0, partial(worker.run, PROBE, integers)
+                if fault := find_fault(probe, x[tested], walked[tested]):
+                    self._was_refused = True
+                    raise RoutineError(f"The tape of {self.__name__} is wrong. {fault}", _WAYS_OUT)
+            if is_due:
+                worker.rows_until_test = ROWS_PER_PROBE * max(worker.probes, len(x))
+            return run
 
-        if fault := find_fault(self._plain, taped, x, taped_y, slopes[:, 0]):
-            raise RuntimeError(f"The tape of {self.__name__} is wrong. {fault}")
-        result, given = (grad_x, grad_y) if dx is None else (slopes[:, 1], dx)
-        if np.isnan(result).any() and np.isfinite(given).all() and not np.isnan(x).any():
-            raise RuntimeError(
-                f"{self.__name__} has no derivative at this input: a step in it gives NaN, or has "
-                "infinite slopes that cancel, as sqrt does at 0. Keep the input away from there."
-            )
-        return result
-
-    def _require_same_values(self, taped: np.ndarray, plain: np.ndarray, slope: np.ndarray) -> None:
+    def _require_same_values(self, run: Run, worker: Worker, integers: Any, x: np.ndarray) -> None:
+        plain = worker.run(REPEATED, integers, x).y
+        # The builds round alike, unless flags such as -ffast-math reorder sums.
+        tolerance = np.sqrt(run.epsilon)[:, None]
+        if np.isclose(run.y, plain, tolerance, 0, equal_nan=True).all():
+            return
         # An output that is near zero by cancellation is judged by how much it can change.
-        allowed = VALUE_TOLERANCE * np.nan_to_num(abs(slope), posinf=0)
-        for at in np.argwhere(~np.isclose(taped, plain, VALUE_TOLERANCE, allowed, equal_nan=True)):
-            raise RuntimeError(
-                f"{self.__name__} gives y[{at[1]}] = {plain[*at]:.17g}, but {taped[*at]:.17g} on "
-                "the tape, where a double is 24 bytes. Write each size as sizeof(double), and keep "
-                "no state from call to call, such as a counter or an unseeded rand(). "
-                f"{_VARARGS}"
+        change = np.nan_to_num(abs(worker.run(TAPED, integers, x, dx=x).dy), posinf=0)
+        for at in np.argwhere(~np.isclose(run.y, plain, tolerance, tolerance * change, True)):
+            raise RoutineError(
+                f"{self.__name__} gives y[{at[1]}] = {plain[*at]:.17g}, but {run.y[*at]:.17g} on "
+                "the tape. Either C++ takes two calls in one expression in another order, as with "
+                "random draws, or the routine keeps state, or it relies on the bytes of a double "
+                "(24 on the tape) or on long double.",
+                "Give each call with a side effect its own statement, and keep no state between "
+                f"calls. {SIZES_ADVICE}",
             )
-
-    def _plain(self, x: np.ndarray, is_probe: bool = True) -> np.ndarray:
-        y = np.empty((len(x), self.outputs))
-        arrays = *self._sizes(x), x.ctypes, y.ctypes
-        if fault := self._library.plain_rows(*self._plain_calls, is_probe, *arrays):
-            raise ValueError(f"{self.__name__} {fault.decode(errors='replace')}")
-        return y
-
-    def _taped(self, x: np.ndarray, directions: list[np.ndarray], grad_y: Any) -> list[np.ndarray]:
-        """The values `(rows, m)`, the slopes `(rows, directions, m)`, and the gradient if asked."""
-        dx, memory = np.stack(directions, axis=1), _tape_memory()
-        y, dy = np.empty((len(x), self.outputs)), np.empty((*dx.shape[:2], self.outputs))
-        grad_x, capacity = np.empty_like(x), min(len(memory) // BYTES_PER_ENTRY, MOST_ENTRIES)
-        forwards = len(directions), dx.ctypes, dy.ctypes
-        backwards = None if grad_y is None else grad_y.ctypes, grad_x.ctypes
-        values, tape = (x.ctypes, y.ctypes), (memory.ctypes, ctypes.c_int64(capacity))
-        size = self._library.taped_rows(*self._sizes(x), *values, *forwards, *backwards, *tape)
-        needed_mb = size * BYTES_PER_ENTRY / 2**20
-        _thread.memory = memory if needed_mb <= KEPT_MB else None
-        if size == FOREIGN_NUMBER:
-            raise RuntimeError(
-                f"{self.__name__} uses a double that is not on its tape: one that a static "
-                "variable kept from an earlier call, that another thread made, or that was never "
-                "set or only partly copied. Compute it afresh, and write sizes as sizeof(double). "
-                f"{_VARARGS}"
-            )
-        if size > capacity:
-            raise RuntimeError(
-                f"The tape of {self.__name__} needs {needed_mb:.0f} MB, and the limit is "
-                f"{capacity * BYTES_PER_ENTRY >> 20} MB. Raise EXTAUTOGRAD_TAPE_MB, or have it do "
-                "fewer steps and call it repeatedly, since only one call is taped at a time."
-            )
-        return [y, dy, grad_x]
-
-    def _sizes(self, x: np.ndarray) -> tuple[Any, int, int]:
-        return ctypes.c_int64(len(x)), x.shape[1], self.outputs
 
 
 def _rows(array: np.ndarray) -> np.ndarray:
-    rows = array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
-    return np.ascontiguousarray(rows, dtype=np.float64)
-
-
-def _tape_memory() -> np.ndarray:
-    """Room for the longest tape allowed. The system supplies only the pages that get used."""
-    setting = os.environ.get("EXTAUTOGRAD_TAPE_MB") or str(DEFAULT_LIMIT_MB)
-    if not setting.isdecimal():
-        raise ValueError(f"EXTAUTOGRAD_TAPE_MB must be a whole number, not {setting!r}.")
-    kept, size = getattr(_thread, "memory", None), int(setting) * 2**20
-    return kept if kept is not None and len(kept) == size else np.empty(size, np.uint8)
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1]).astype(float, copy=False)

@@ -16,6 +16,7 @@ from types import ModuleType
 
 import torch
 
+from extautograd.compiled.c import keeping_subnormals
 from extautograd.compiled.cache import LINK_ADVICE, Source, build, split_flags
 from extautograd.resources import NATIVE
 
@@ -60,7 +61,8 @@ def _load(library: Path) -> ModuleType:
     spec = ModuleSpec(name, loader, origin=str(library))
     spec.has_location = True
     try:
-        module = importlib.util.module_from_spec(spec)
+        with keeping_subnormals():
+            module = importlib.util.module_from_spec(spec)
         loader.exec_module(module)
     except ImportError as error:
         advice = next(text for sign, text in _ADVICE.items() if re.search(sign, str(error)))

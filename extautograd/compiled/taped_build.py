@@ -1,6 +1,6 @@
-"""The second build of a user's C: as C++, with `double` replaced by the Number of tape.h.
+"""The second build of a user's C: each file preprocessed as C, and then compiled as C++.
 
-No library is linked, so a call that the tape could not follow fails here, by name.
+Only the C library is linked, so a call that the tape could not follow fails here, by name.
 """
 
 import linecache
@@ -8,100 +8,76 @@ import re
 import sys
 from pathlib import Path
 
-from extautograd.compiled.cache import Source, build, source_file
+from extautograd.compiled.cache import as_file, build
+from extautograd.compiled.compile_error import CompileError, RoutineError
 from extautograd.compiled.compiler import find_compiler
+from extautograd.compiled.translate import translate
 from extautograd.resources import NATIVE
 
-_TEXT = "<source>"  # What the compiler calls C that was given as text.
-_FLAGS = ["-std=gnu++17", "-O3", "-ffp-contract=off", "-fvisibility=hidden", f"-I{NATIVE}/include"]
+# Both builds must round alike, so neither may fuse a product with a sum.
+_SHARED = ["-std=gnu++17", "-ffp-contract=off", "-fno-math-errno", f"-I{NATIVE}/include"]
 # Accept what C allows and C++ only frowns on. The plain build has shown the warnings.
-_FLAGS += ["-w", "-fpermissive", "-Wno-narrowing", "-fno-operator-names"]
+_FLAGS = ["-w", "-fpermissive", "-Wno-narrowing", "-fno-operator-names", "-fno-strict-aliasing"]
 # Drop the functions that the routine never calls, and refuse a missing one that it does call.
-if sys.platform == "darwin":
-    _FLAGS += ["-Wl,-dead_strip,-undefined,error"]
-else:
-    _FLAGS += ["-ffunction-sections", "-Wl,--gc-sections,--no-undefined"]
+_FLAGS += ["-fvisibility=hidden", "-ffunction-sections", "-fdata-sections"]
+_LINK = "-dead_strip,-undefined,error" if sys.platform == "darwin" else "--gc-sections,-z,defs"
 # C may reach the end of a function with no `return`. C++ would crash there, but for these flags.
 _CLANG, _GCC = "-fno-strict-return", "-fsanitize=unreachable -fsanitize-undefined-trap-on-error"
-_PREPROCESSOR = ("-D", "-U", "-I", "-iquote", "-isystem")
+_PREPROCESSOR = ("-D", "-U", "-I", "-iquote", "-isystem", "-include", "-std=")
 
 # What to write instead, by the first pattern that fits the line or the compiler's message.
 _ADVICE = {
-    r"complex|tgmath": "Write the real and imaginary parts as two doubles, and include math.h.",
-    r"\bfloat\b|long double": "Use plain double for floating-point variables and casts.",
-    r"Number.* to \W*(const )?bool\b": "Write the comparison: `x != 0`.",
-    r"Number.* to .*\b(int|long|short|char|size_t)\b": "Write the cast: `(int)(x / h)`.",
-    r"void ?\*": "Cast the pointer, as in `(double *)p`.",
+    r"<entry>": (
+        "Define it as `void name(int n, const double *x, double *y)`, perhaps with `int` and "
+        "`const int *` parameters after y. Call any other signature from such an adapter."
+    ),
+    r"(?i)complex|tgmath": "Write the real and imaginary parts as two doubles, and include math.h.",
+    r"true>\W* to": "Cast the result of `?:` to its integer type, as in `(int)(c ? x : 0)`.",
     r"designat|temporary array": "Declare a variable, and give its fields or entries in order.",
     r"jump": "Declare that variable above the goto or the switch, or in a { block } of its own.",
+    r"too many arg|conflicting": "Declare that function with the types of its parameters.",
     r"double[^;=]*[\])]\[": "Pass the array as `double *a`, and index it as `a[i * m + j]`.",
-    r"Number.* to \W*double|no matching function": (
-        "The tape has no rule for that. Write it with arithmetic and math.h."
-    ),
-    r"": (
-        "The tape builds the source as C++, where each double is a class named Number. Rewrite "
-        "the line so that C++ accepts it too, or use compile_c with finite_difference."
-    ),
+    r"": "Rewrite the line so that C++ accepts it too, or use compile_c with finite_difference.",
 }
 
 
-def build_taped(source: Source, name: str, flags: list[str]) -> Path:
-    """The library with the functions of detail/taped_c.h, for the routine `name`."""
-    files = [source_file(source, "C"), *(Path(f).absolute() for f in flags if f.endswith(".c"))]
+def build_taped(files: list[Path], name: str, flags: list[str]) -> tuple[Path, Path]:
+    """The library of detail/worker.cpp, and the taped one for the routine `name`."""
+    compiler = find_compiler("C++")
+    is_clang = "clang" in compiler.version
     # Of the user's flags, only those that decide what the source says carry over.
     pairs = zip(flags, ["", *flags], strict=False)
     kept = [f for f, before in pairs if f.startswith(_PREPROCESSOR) or before in _PREPROCESSOR]
-    kept += [f"-iquote{file.parent}" for file in files if file]
-    kept += (_CLANG if "clang" in find_compiler("C++").version else _GCC).split()
-    texts = {str(f): f.read_text("utf-8-sig", "replace") for f in files if f}
-    texts = texts if files[0] else {_TEXT: str(source), **texts}
+    # Or GCC would break a line at each macro of the system's, and blame macros for errors.
+    whole_lines = [] if is_clang else ["-ftrack-macro-expansion=0"]
+    preprocess = ["-E", "-w", "-xc", "-iquote.", *whole_lines, *kept]
+    texts = [compiler.run([*preprocess, str(file)]).stdout for file in files]
+    first, *rest = translate(texts, name)
+    others = [as_file(text, "C++") for text in rest]
+    worker = build(NATIVE / "include/extautograd/detail/worker.cpp", "C++", _SHARED)
+    options = [*_SHARED, *_FLAGS, *whole_lines, *(_CLANG if is_clang else _GCC).split()]
     try:
-        return build(_as_cpp(texts, name), "C++", [*_FLAGS, *kept])
-    except RuntimeError as error:
-        if explanation := _explain(str(error), texts):
-            raise RuntimeError(f"{name} cannot be taped. {explanation}") from error
-        raise
+        return worker, build(first, "C++", [*map(str, [*others, worker]), *options, f"-Wl,{_LINK}"])
+    except CompileError as error:
+        cause, advice = _explain(str(error))
+        raise RoutineError(f"{name} cannot be taped. {cause}", advice) from error
 
 
-def _as_cpp(texts: dict[str, str], name: str) -> str:
-    lines = ["#include <extautograd/detail/taped_c.h>", "namespace extautograd::c {"]
-    for label, text in texts.items():
-        # As in `const double *a = p;`, where p was declared as a `void *`.
-        for pointer in set(re.findall(r"\bvoid\s*(?:const\s*)?\*\s*(\w+)", text)):
-            text = re.sub(rf"(?<![=!<>])=(?=\s*{pointer}\s*[;,(])", "= uncast +", text)
-        # C++ has no parameter such as `double a[n]`, which means the same as `double a[]`.
-        text = re.sub(r"([(,]\s*(?:const\s+)?(?:double|int)\s+\w+\s*)\[[^][\n]*\]", r"\1[]", text)
-        lines += ['#line 1 "{}"'.format(re.sub(r'(["\\])', r"\\\1", label)), text, ""]
-    entry = f"extautograd::detail::Routine extautograd::detail::routine() {{ return c::{name}; }}"
-    return "\n".join([*lines, '#line 1 "<entry>"', "}", entry, ""])
-
-
-def _explain(output: str, texts: dict[str, str]) -> str | None:
-    """The compiler's first error in the user's terms, or None if it was not about the source."""
-    missing = re.findall(
-        r"""(?:undefined (?:reference to [`']|symbol: )|^ +"_?)([\w:]+)""", output, re.M
-    )
-    if missing:
-        names = ", ".join(sorted({symbol.split("::")[-1] for symbol in missing}))
+def _explain(output: str) -> tuple[str, str]:
+    """The compiler's first error in the user's terms, and the way out."""
+    output = re.sub(r"_taped\b|_own\b|_in_c\b|c_source::|extautograd::", "", output)
+    if missing := set(re.findall(r"""(?:undefined reference to `|symbol: | "_)(\w+)""", output)):
         return (
-            f"It calls {names}, from compiled code that the tape cannot see into. If you have that "
-            "code's .c files, add them to flags. Otherwise cut the routine at the call, as lesson "
-            "04 does: differentiate_c on each side, and the call's own rule between them."
+            f"It calls {', '.join(sorted(missing))}, from compiled code that the tape cannot see.",
+            "Add the missing .c files to flags, or cut the routine at the call, as lesson 04 does.",
         )
-    if not (error := re.search(r"^(.*?):\d+:\d+: (?:fatal )?error: (.*)", output, re.M)):
-        return None
-    if error[1] == "<entry>":
-        return (
-            "The source must define it as `void name(int n, const double *x, double *y)`. Call a "
-            "routine with another signature from such an adapter, as docs/c_source.md shows."
-        )
-    found = f"The compiler says: {error[2]}"
-    # An error inside a header of ours or the system's is laid at the line that led there.
-    own = not error[1].startswith(("/usr/", "/Library/", sys.prefix, str(NATIVE)))
-    for file, number in re.findall(r"^(?:.*from )?(.+?):(\d+)[:,]", output, re.M):
-        if (file == error[1]) if own else (file in texts):
-            lines = texts[file].split("\n") if file in texts else linecache.getlines(file)
-            found = f"{file}, line {number}:\n    {lines[int(number) - 1].strip()}\n{found}"
+    found = "".join(re.findall(r"(?:error:|sorry,) .*", output)[:1]) or output
+    # An error inside a header of ours is laid at the line that led there.
+    for file, number in re.findall(
+        r"^(\S[^:\n]*):(\d+):\d+: +(?:error|sorry|req|note)", output, re.M
+    ):
+        if not file.startswith(str(NATIVE)):
+            line = linecache.getline(file, int(number)).strip()
+            found = f"{file}, line {number}:\n    {line}\n{found}\n"
             break
-    advice = next(text for sign, text in _ADVICE.items() if re.search(sign, found))
-    return f"{found}\n{advice}"
+    return found, next(text for sign, text in _ADVICE.items() if re.search(sign, found))

@@ -274,7 +274,8 @@ def test_a_cache_that_cannot_be_made_names_the_setting(cache):
 
 
 def test_an_entry_that_cannot_be_written_names_the_setting(cache):
-    folder = build(SEVEN, "C", []).parent
+    build(SEVEN, "C", [])
+    folder = next(cache.glob("*/source.c")).parent
     shutil.rmtree(folder)
     (folder / "source.c").mkdir(parents=True)  # Permissions would not stop root.
     with pytest.raises(RuntimeError, match=r"source\.c.*EXTAUTOGRAD_CACHE"):

@@ -6,6 +6,8 @@ A build takes a second or two, so cases share one: the last input picks the case
 import copy
 import pickle
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -203,6 +205,11 @@ static double sum(int count, ...) {
   return total;
 }"""
 BYTES = "union { double d; uint64_t bits; } a, b; a.d = x[0]; b.d = 0; b.bits = a.bits;"
+LANDING = """double up = x[1], height = 0;
+do y[0] += x[0] * 1e-3, height += up * 1e-3, up -= 9.81e-3; while (height > 0);"""
+KEPLER = """double u = x[0], r;
+while (fabs(r = u - x[1] * sin(u) - x[0]) > 1e-5) u -= r / (1 - x[1] * cos(u));
+y[0] = u;"""
 BYPASS, SPECIAL = "bypasses the arithmetic", "path for this very input"
 # Each body, with an input and the words of its refusal.
 TRAPS = {
@@ -214,6 +221,13 @@ TRAPS = {
     "y[0] = (int64_t)(x[0] * 1e12) / 1e12;": ([2, 3], BYPASS),
     "y[0] = root(x[0], 1e-14) * x[1];": ([2, 3], BYPASS),
     "y[0] = root(x[0], 1e-5);": ([2, 3], BYPASS),
+    "y[0] = x[0] * root(x[0], 1e-4);": ([7], BYPASS),
+    "y[0] = x[0] * tanh(floor(x[0] * 256 + 0.5) / 256);": ([0.7], BYPASS),
+    LANDING: ([10, 10], BYPASS),
+    KEPLER: ([1, 0], SPECIAL),
+    "for (int i = 0; i < n; i++) if (x[i] != 0) y[0] += 3 * x[i];": ([101325, 0], SPECIAL),
+    "y[0] = fabs(x[0]) < 1e-5 ? x[1] : expm1(x[0] * x[1]) / x[0];": ([3e-6, 2], SPECIAL),
+    "y[0] = pow(x[0], 0.4) * pow(x[1], 0.6);": ([0, 0], "no derivative"),
     "y[0] = x[0] == 0 ? 1 : expm1(x[0]) / x[0];": ([0, 3], SPECIAL),
     "for (int i = 0; i < n; i++) if (x[i] != 0) y[0] += 2 * x[i];": ([1, 0, 3], SPECIAL),
     "y[0] = pow(sqrt(x[0]), 2);": ([0, 3], SPECIAL),
@@ -229,6 +243,7 @@ TRAPS = {
     "y[0] = y[1] = x[0];": ([2, 3], "writes past the end of y"),
     "y[0] = x[0] * -sin(x[5]);": ([2, 3], "reads past the end of x"),
     "assert(x[0] < 1); y[0] = x[0];": ([2, 3], r"stops at `x\[0\] < 1`"),
+    "*(volatile int *)(intptr_t)(x[0] - 2) = 1;": ([2, 3], "stops at `Segmentation"),
     "if (x[0] > 1) exit(1); y[0] = x[0];": ([2, 3], "stops at `exit"),
 }
 
@@ -282,6 +297,11 @@ AWKWARD = {
     "if (x[0] < 1) abort(); y[0] = x[0] * x[0];": ([1], [2]),
     "assert(x[0] >= 0); y[0] = x[0] + fabs(x[1]);": ([0, 0], [1, 0]),
     "y[0] = fmin(x[0], x[1]);": ([2, np.inf], [1, 0]),
+    "y[0] = x[0] * x[0] + (x[0] > 1 ? 5 : 0);": ([1.001], [2.002]),
+    "y[0] = sin(x[0]) * x[1];": ([3000, 2], [2 * np.cos(3000), np.sin(3000)]),
+    "y[0] = x[0] > 1e-3 ? x[0] - 1e-3 : x[0] < -1e-3 ? x[0] + 1e-3 : 0;": ([2e-4], [0]),
+    # Each input has one jump nearby, and together they would make stairs.
+    f"{EACH} y[0] += x[i] + (x[i] > 1);": (np.linspace(0.999, 1.001, 2000), [1] * 2000),
 }
 
 
@@ -333,18 +353,24 @@ def test_several_files_headers_and_flags(tmp_path):
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
-        ("float t = x[0]; y[0] = t;", "plain double"),
-        ("long double t = x[0]; y[0] = t;", "plain double"),
-        ("int k = x[0] / 2; y[0] = k;", r"\(int\)"),
-        ("bool on = x[0]; y[0] = on;", "x != 0"),
-        ("y[0] = significand(x[0]);", "no rule"),
-        ("double (*a)[n] = malloc(n * sizeof *a); y[0] = a[0][0] = x[0];", r"a\[i \* m \+ j\]"),
+        ("double _Complex z = x[0]; y[0] = z * z;", "two doubles"),
+        ("int k = n > 1 ? x[0] : 0; y[0] = k;", r"\(int\)"),
+        ("goto end; double t = x[0]; y[0] = t; end:;", "above the goto"),
     ],
 )
 def test_what_does_not_compile_gets_its_line_and_a_way_out(line, advice, use_compiler):
     with pytest.raises(RuntimeError, match=advice) as refusal:
         use_compiler(lambda: ea.differentiate_c(routine(line), "f", outputs=1))
     assert f"line 11:\n    {line}\n" in str(refusal.value)
+
+
+def test_a_pointer_to_rows_of_variable_length(use_compiler):
+    source = routine("double (*a)[n] = malloc(n * sizeof *a); y[0] = a[0][0] = x[0];")
+    if "clang" in use_compiler(lambda: find_compiler("C++").version):
+        with pytest.raises(RuntimeError, match=r"a\[i \* m \+ j\]"):
+            use_compiler(lambda: ea.differentiate_c(source, "f", outputs=1))
+    else:
+        close(gradient(ea.differentiate_c(source, "f", outputs=1), leaf([2])), [1])
 
 
 @pytest.mark.parametrize(
@@ -362,9 +388,170 @@ def test_other_c_that_is_not_cpp_gets_the_general_advice(line, use_compiler):
     [
         ("void f(int m, int n, double **a) {}", "adapter"),
         ("void g(int n, const double *x, double *y) {}", "adapter"),
+        ("void f(int n, const void *x, double *y) {}", "adapter"),
         ("static void f(int n, const double *x, double *y) {}", "Remove its `static`"),
     ],
 )
 def test_a_routine_that_cannot_be_called(source, words, use_compiler):
     with pytest.raises((RuntimeError, ValueError), match=words):
         use_compiler(lambda: ea.differentiate_c(source, "f", outputs=1))
+
+
+def test_strict_false_gives_the_slope_of_the_branch():
+    source = routine("y[0] = x[0] + floor(x[0] * 1e4) / 1e4;")
+    with pytest.raises(RuntimeError, match=r"slope of 2.*has 1\..*implicit.*strict=False") as error:
+        gradient(ea.differentiate_c(source, "f", outputs=1), leaf([0.70005]))
+    advice, cause = error.value._render_traceback_()  # What a notebook shows.
+    assert "finite_difference" in advice and "stairs" in cause
+    loose = pickle.loads(pickle.dumps(ea.differentiate_c(source, "f", outputs=1, strict=False)))
+    close(gradient(loose, leaf([0.70005])), [1])
+
+
+def test_a_fault_that_comes_on_a_later_call():
+    source = routine(f"{EACH} if (x[i] != 0) y[0] += x[i]; y[0] += x[1] * floor(x[0] * 1e4) / 1e4;")
+    f = ea.differentiate_c(source, "f", outputs=1)
+    close(gradient(f, leaf([2.00005, 1e-9])), [1, 3])  # The stairs are still too low to matter.
+    with pytest.raises(RuntimeError, match=BYPASS):
+        for _ in range(1000):
+            gradient(f, leaf([2.00005, 1]))
+    f = ea.differentiate_c(source, "f", outputs=1)
+    gradient(f, leaf([2.00005, 1e-9]))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=SPECIAL):
+            gradient(f, leaf([2.00005, 0]))
+
+
+# Each body is sound at its input, and does harm just beside it. With the gradient there.
+HARMFUL = {
+    "static double t[1]; y[0] = x[0] + (t[(long)((x[0] - 2) * 1e18)] = x[0]);": ([2], [2]),
+    "double u = 1; while (fabs(u * u - x[0]) > 1e-12) u = (u + x[0] / u) / 2; y[0] = x[0];": (
+        [0],
+        [1],
+    ),
+    'if (x[0] != 2) puts("probe"), fputs("probe", stderr), exit(3); y[0] = x[0];': ([2], [1]),
+    'printf("once"); fputs("too", stderr); y[0] = x[0];': ([2], [1]),
+}
+
+
+def test_the_checks_do_no_harm(capfd):
+    for body, f in cases(HARMFUL).items():
+        x, want = HARMFUL[body]
+        close(gradient(f, leaf(x)), want)
+    printed, errors = capfd.readouterr()
+    assert printed == "once" and errors.count("too") == 1 and "probe" not in errors
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
+def test_memory_is_not_reserved_and_an_endless_loop_can_be_interrupted():
+    source = routine("while (*(volatile double *)x < 0) continue; y[0] = x[0] * x[0];")
+    program = f"""
+import pathlib, resource, signal, pytest, torch, extautograd as ea
+f = ea.differentiate_c({source!r}, "f", outputs=1)
+torch.func.grad(torch.sin)(torch.ones(()))
+used = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**29, -1))
+signal.signal(signal.SIGALRM, signal.default_int_handler), signal.alarm(1)
+with pytest.raises(KeyboardInterrupt):
+    f(-torch.ones(1))
+assert torch.func.grad(lambda x: f(x)[0])(torch.ones(1)) == 2
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+def test_fast_math_leaves_subnormals_alone():
+    f = ea.differentiate_c(MIXER, "f", outputs=2, flags="-ffast-math")
+    x = random(5)
+    close(gradient(f, x), gradient(mixer, x))
+    ea.compile_c(MIXER, flags="-ffast-math")
+    assert np.finfo(float).tiny / 4 > 0
+
+
+AS_WRITTEN = """
+#define double_k 3.0
+#define PASTE(type) type##_k
+#define K(type) PASTE(type)
+long double unused(long double);
+static float fourth(float a) { return powf(sqrtf(a), 8.0f); }
+static double old_style(a, k) double a; int k; { return a * k; }
+enum colour { RED, GREEN };
+"""
+# Each body, with its gradient at (1.5, 4).
+VALID = {
+    "float t = x[0]; y[0] = fourth(t) * x[1];": [54, 1.5**4],
+    "long double t = x[0]; y[0] = t * sqrtl(x[1]);": [2, 0.375],
+    "int k = x[1] / 1.5; bool on = x[0]; y[0] = k * on * x[0];": [2, 0],
+    "y[0] = significand(x[1] + 1);": [0, 0.25],
+    "y[0] = K(double) * x[0];": [3, 0],
+    "const float k = 9.81f; y[0] = x[0] * sqrt(k) / sqrt((double)k);": [1, 0],
+    "y[0] = x[0] * ((isinf(-INFINITY * x[0]) < 0) == (isinf(-INFINITY * n) < 0));": [1, 0],
+    "int q; y[0] = remquo(x[1], x[0], &q) * isgreater(x[1], x[0]); y[0] += q * x[1];": [-3, 4],
+    "y[0] = old_style(x[0], 3);": [3, 0],
+    "enum colour c = 0; c++; y[0] = x[c];": [0, 1],
+    "y[0] = x[0] > 1 ? x[1] : 0;": [0, 1],
+}
+
+
+@pytest.fixture(scope="module")
+def valid(use_compiler):
+    return use_compiler(lambda: cases(VALID, AS_WRITTEN))
+
+
+@pytest.mark.parametrize("body", VALID)
+def test_c_as_it_is_written(body, valid):
+    close(gradient(valid[body], leaf([1.5, 4])), VALID[body], 1e-6 if "float t" in body else 1e-12)
+
+
+def test_two_random_draws_in_one_expression(use_compiler):
+    """GCC's C++ takes the second draw first, and clang's does not."""
+    draw = "static double draw(void) { static int k; return ++k % 2 ? 0.3 : 0.8; }"
+    source = routine("y[0] = x[0] * sqrt(-2 * log(draw())) * cos(6 * draw());", draw)
+    f = use_compiler(lambda: ea.differentiate_c(source, "f", outputs=1))
+    if "clang" in use_compiler(lambda: find_compiler("C++").version):
+        close(gradient(f, leaf([2])), [np.sqrt(-2 * np.log(0.3)) * np.cos(4.8)])
+    else:
+        with pytest.raises(RuntimeError, match=r"another order.*its own statement"):
+            gradient(f, leaf([2]))
+
+
+def test_files_are_compiled_apart(use_compiler, tmp_path):
+    shared = '#include "no_guard.h"\n'
+    files = {
+        "no_guard.h": "struct pair { double a, b; };",
+        "LEN.C": f"""{shared} static double k = 2; extern const double third; double sqrt(double);
+            double g(double), cos(double), y1 = 5;
+            void f(int n, const double *x, double *y) {{
+              y[0] = k * g(x[0]) * third + sqrt(x[1]) + y1 * cos(x[2]);
+            }}""",
+        "other.c": f"""{shared} #include <math.h>
+            static double k = 9;
+            const double third = 1. / 3;
+            double g(double a) {{ return k * sin(a); }}
+            double cos(double a) {{ return a * a; }}""",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    flags = [tmp_path / "other.c", "-fno-builtin"]
+    f = use_compiler(lambda: ea.differentiate_c(tmp_path / "LEN.C", "f", outputs=1, flags=flags))
+    close(gradient(f, leaf([1, 4, 3])), [6 * np.cos(1), 0.25, 30])
+
+
+def test_integers_at_call_time_and_second_derivatives():
+    source = """void f(int n, const double *x, double *y, int m, const int *pairs) {
+      for (int k = 0; k < m; k++) y[0] += x[pairs[2 * k]] / x[pairs[2 * k + 1]];
+    }"""
+    f = ea.differentiate_c(source, "f", outputs=1, hvp="estimate")
+    x, pairs = leaf([2, 3, 5]), torch.tensor([[0, 1], [2, 1], [1, 0]])
+    for m, table in [(1, pairs), (3, pairs.numpy()), (2, pairs.tolist())]:
+
+        def truth(x, m=m):
+            return (x[pairs[:m, 0]] / x[pairs[:m, 1]]).sum(0, keepdim=True)
+
+        def ours(x, m=m, table=table):
+            return f(x, m, table)
+
+        for jacobian in (torch.func.jacrev, torch.func.jacfwd):
+            close(jacobian(ours)(x), jacobian(truth)(x))
+        close(*(torch.autograd.functional.hessian(g, x) for g in (ours, truth)), 1e-6)
+    for wrong in [(1,), (pairs, 1), (1.5, pairs), (2**31, pairs), (1, pairs.double())]:
+        with pytest.raises(TypeError, match=r"takes \(x, int, int \*\)|integers of 32 bits"):
+            f(x, *wrong)

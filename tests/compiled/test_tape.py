@@ -52,6 +52,9 @@ RULES = {
     "nextafter(u, v)": (lambda u, v: u, ANY),
     "fma(u, v, u)": (lambda u, v: u * v + u, ANY),
     "ldexp(u, 3) + scalbn(v, -1)": (lambda u, v: 8 * u + v / 2, ANY),
+    "scalbln(u, 2) + nexttoward(v, u)": (lambda u, v: 4 * u + v, ANY),
+    "significand(u)": (lambda u, v: 2 * mp.frexp(u)[0], ANY),
+    "remquo(u, v, &k)": (lambda u, v: u - mp.nint(u / v) * v, ANY),
     "frexp(u, &k)": (lambda u, v: mp.frexp(u)[0], ANY),
     "(u = modf(u, &v), u * v)": (lambda u, v: (u - int(u)) * int(u), ANY),
     "u * floor(v) + ceil(u)": (lambda u, v: u + mp.ceil(u), ANY),
@@ -83,23 +86,26 @@ EDGES = [
 ]
 # For each line "rule u v", it prints the value, both slopes forwards, and both backwards.
 PROGRAM = """
-#include <extautograd/detail/taped_c.h>
+#include <extautograd/detail/tape_math.h>
+#include <extautograd/detail/tape_sweeps.h>
+#include <stdio.h>
+
+namespace c_source {
 static int rule;
-static void f(int, const double *x, double *y) {
-  double u = x[0], v = x[1];
+static void f(extautograd::Number *x, extautograd::Number *y) {
+  extautograd::Number u = x[0], v = x[1];
   int k;
   switch (rule) { %s }
 }
-#undef double
-extautograd::detail::Routine extautograd::detail::routine() { return f; }
+}
 
 int main() {
   double x[2], y, dx[] = {1, 0, 0, 1}, dy[2], one = 1, grad[2];
-  std::vector<char> memory(16 * extautograd::kBytesPerEntry);
-  while (scanf("%%d %%lf %%lf", &rule, x, x + 1) == 3) {
-    std::vector<char> too_small(extautograd::kBytesPerEntry);
-    if (taped_rows(1, 2, 1, x, &y, 2, dx, dy, &one, grad, too_small.data(), 1) <= 1) return 1;
-    if (taped_rows(1, 2, 1, x, &y, 2, dx, dy, &one, grad, memory.data(), 16) > 16) return 1;
+  while (scanf("%%d %%lf %%lf", &c_source::rule, x, x + 1) == 3) {
+    if (extautograd::Recording(c_source::f, 2, 1, x, &y, 1).fits()) return 1;
+    const extautograd::Recording run(c_source::f, 2, 1, x, &y, 16);
+    if (!run.fits() || !run.sweep_backwards(&one, grad)) return 1;
+    if (!run.sweep_forwards(dx, dy) || !run.sweep_forwards(dx + 2, dy + 1)) return 1;
     printf("%%.17g %%.17g %%.17g %%.17g %%.17g\\n", y, dy[0], dy[1], grad[0], grad[1]);
   }
 }
@@ -123,7 +129,7 @@ def run(request, tmp_path_factory):
     except RuntimeError:
         pytest.skip("the C++ compiler has no sanitizer libraries")
     cases = [f"case {k}: y[0] = {rule}; break;\n" for k, rule in enumerate(RULES)]
-    source.write_text(PROGRAM % "".join(cases))
+    source.write_text(PROGRAM % re.sub(r"(\w+)\(", r"\1_taped(", "".join(cases)))
     compiler.run([*FLAGS, *SANITIZE, str(source), "-o", str(program)])
 
     def rows(rule, points):
@@ -158,6 +164,6 @@ def test_a_rule_at_its_edge(rule, u, v, du, dv, run):
 
 
 def test_no_rule_goes_untested():
-    header = (NATIVE / "include/extautograd/tape.h").read_text()
-    names = re.findall(r"^(?:EXTAUTOGRAD_RULE\(|inline Number )(\w+)[,(]", header, re.M)
+    header = (NATIVE / "include/extautograd/detail/tape_rules.h").read_text()
+    names = re.findall(r"^EXTAUTOGRAD_(?:RULE\(|DEFINE\(T, )(?!nan)(\w+),", header, re.M)
     assert len(names) > 40 and set(names) <= set(re.findall(r"\w+", " ".join(RULES)))
