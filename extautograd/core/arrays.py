@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Complex, Integral, Real
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch

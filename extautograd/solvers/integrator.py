@@ -1,4 +1,4 @@
-"""Running the outside solver of `odeint`, which is SciPy's or the user's, until it ends or fails."""
+"""Running the outside solver of `odeint`, SciPy's or the user's, until it ends or fails."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -150,6 +150,6 @@ class Jacobian:
                 f"too. A Newton step would move {self.call.element(int(worst))} from {old:.6g} to "
                 f"{new:.6g}, which is by {abs(new - old) / max(abs(old), abs(new)):.1e} of its "
                 f"size (tolerance is {self.call.settings.tolerance:g}). Let the solver converge. "
-                "A bound or a constraint that holds u belongs in the residual: see docs/solvers.md.",
+                "A bound or a constraint that holds u belongs in the residual (docs/solvers.md).",
             )
         self.warned = True

@@ -67,23 +67,27 @@ class Mesh:
 
     def solve(self, b: Tensor, transpose: bool) -> Tensor:
         """`J^-1 b` or `J^-T b`, where `J` is the Jacobian of the residual in the stages."""
-        v = to_array(b.transpose(1, 2))  # (steps, samples, stages, n)
-        rows, carried = v.reshape(*v.shape[:2], 1, -1), 0
+        v, inverses, n = to_array(b.transpose(1, 2)), self._inverses, self.call.n
+        # How each step's stages follow from its start: `(steps, samples, 3 n, n)`.
+        carries = inverses.reshape(*inverses.shape[:3], 3, n).sum(3)
+        column = v.reshape(*v.shape[:2], 3 * n, 1)
         with np.errstate(all="ignore"):  # An overflow is refused in the result.
-            for k in range(len(v))[:: -1 if transpose else 1]:
-                if transpose:
-                    v[k, :, -1] += carried
-                    rows[k] = rows[k] @ self._inverses[k]
-                    carried = v[k].sum(1)
-                else:
-                    v[k] += carried
-                    rows[k] = rows[k] @ self._inverses[k].swapaxes(1, 2)
-                    carried = v[k, :, -1:]
-        return torch.from_numpy(v).transpose(1, 2).contiguous()
+            if transpose:
+                ends, backwards = column[:, :, -n:], carries[::-1].swapaxes(2, 3)
+                for carry, later, end in zip(backwards, column[::-1], ends[-2::-1], strict=False):
+                    end += carry @ later
+                column = inverses.swapaxes(2, 3) @ column
+            else:
+                column = inverses @ column
+                for carry, step, end in zip(
+                    carries[1:], column[1:], column[:, :, -n:], strict=False
+                ):
+                    step += carry @ end
+        return torch.from_numpy(column.reshape(v.shape)).transpose(1, 2).contiguous()
 
     @cached_property
     def error(self) -> Tensor:
-        """A Newton step on the equations, which is the error that the solver gathered on its way."""
+        """A Newton step on the equations, which is the error that the solver has gathered."""
         return self.solve(self.call.residual(self, self.stages, *self.x), False)
 
     @cached_property
@@ -148,7 +152,7 @@ def has_room(call: RatesCall, steps: float) -> bool:
 def require_room(call: RatesCall, steps: float) -> None:
     if not has_room(call, steps):
         raise MemoryError(
-            f"A derivative of this path takes {steps:,.0f} steps of {call.samples:,} sample(s) with "
-            f"{call.n} unknown(s), which is too much to store. Solve fewer samples or a shorter "
-            "time in one call, or loosen rtol. A large neural ODE belongs in torchdiffeq."
+            f"A derivative of this path takes {steps:,.0f} steps of {call.samples:,} sample(s) "
+            f"with {call.n} unknown(s), which is too much to store. Solve fewer samples or a "
+            "shorter time at once, or loosen rtol. A large neural ODE belongs in torchdiffeq."
         )

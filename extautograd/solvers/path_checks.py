@@ -85,8 +85,8 @@ def warn_of_error(mesh: Mesh, in_derivative: float, tolerance: float) -> None:
     if max(in_result, in_derivative) > tolerance:
         call.wrapper._warn(
             "miss",
-            f"The solver's path misses the ODE of {call.name}, so that the result is off by about "
+            f"The solver's path misses the ODE of {call.name}, so the result may be off by "
             f"{in_result:.0e} and this derivative by {in_derivative:.0e}, relatively. Tighten rtol "
-            "and atol, or shorten the time if the system is chaotic. A solver= must solve these "
-            "same rates.",
+            'and atol, try method="Radau", or shorten the time if the system is chaotic. A '
+            "solver= must solve these same rates.",
         )

@@ -85,7 +85,7 @@ class RefinedCall(RatesCall, OutsideCall):
         return path.meshes[halvings]
 
     def _settled(self, path: Path, needed: Sequence[bool], grad: Any, given: Vector) -> Vector:
-        """The derivative along each of the `given` tangents, pulled back by `grad` if there is one."""
+        """The derivative along each of the `given` tangents, pulled back by any `grad`."""
         # torch gives zeros for an input that is held fixed. The rates need no derivative in that.
         tangents = [[_copied(t) if t is not None and t.any() else None for t in dx] for dx in given]
         for dx in tangents:
@@ -165,7 +165,7 @@ def _own_size(x: Tensor) -> Tensor:
 
 
 def _at_least_one(x: Tensor) -> Tensor:
-    """A tiny input may be near zero, or in small units. That is cause to refine, but not to warn."""
+    """A tiny input may be near zero, or in small units. That is cause to refine, not to warn."""
     return x.abs().clamp(min=1)
 
 

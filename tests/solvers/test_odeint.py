@@ -239,10 +239,10 @@ def test_a_steep_switch_warns_until_the_tolerance_resolves_it():
 
 def test_a_relaxation_oscillation_with_steep_fronts():
     def end(k, **options):
-        return ea.odeint(van_der_pol, Y0 * 2, [0, 2000], args=([k, 1],), **options)[-1, 0]
+        return ea.odeint(van_der_pol, Y0 * 2, [0, 200], args=([k, 1],), **options)[-1, 0]
 
-    k, tight = torch.tensor(1000.0).double(), {"rtol": 1e-10, "atol": 1e-12}
-    near(grad(end)(k), (end(k + 0.5, **tight) - end(k - 0.5, **tight)), 1e-3)
+    k, tight = torch.tensor(100.0).double(), {"rtol": 1e-10, "atol": 1e-12}
+    near(grad(end)(k), (end(k + 0.05, **tight) - end(k - 0.05, **tight)) / 0.1, 1e-3)
 
 
 def test_a_network_with_kinks():

@@ -144,7 +144,7 @@ def test_a_chaotic_path_that_has_drifted_warns():
 
 def test_states_below_atol_warn():
     with pytest.warns(ea.EstimateWarning, match="Tighten rtol and atol"):
-        differentiate(lambda t, y, k: -1e12 * k * y**2, 1e-11)
+        differentiate(lambda t, y, k: -1e12 * k * y**2, 1e-10)
 
 
 def test_a_derivative_that_never_holds_still_warns():
