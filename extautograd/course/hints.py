@@ -10,7 +10,6 @@ from torch.autograd import Function
 
 from extautograd.core.arrays import as_numbers
 from extautograd.tools.check import check
-from extautograd.tools.checking.memory_faults import READ_TWICE
 from extautograd.tools.checking.report import REFUSED, RIGHT
 
 
@@ -63,8 +62,7 @@ def expect_derivatives(f: Callable[..., Tensor], *inputs: Tensor, order: int = 1
     ]:
         if row.verdict == REFUSED and row.error:
             raise row.error
-        # Checkpointing is taught in lesson 11, whose grader tests for it.
-        if row.verdict != RIGHT and row.detail != READ_TWICE:
+        if row.verdict != RIGHT:
             raise Wrong(lead + row.detail)
 
 

@@ -6,23 +6,23 @@ draws them with an arrow for each edge.
 
 import inspect
 import re
-from collections import Counter, defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
+from graphlib import TopologicalSorter
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
 from extautograd.core.arrays import require_tensor
+from extautograd.core.torch_private import saved_by
+from extautograd.core.wrapping import as_tuple
 from extautograd.tools.graph import is_custom, leaf_of, nodes, parents
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FILL = {"leaf": "#CFE6F5", "custom": "#FBD9BF", "torch": "#F0F0F0", "cut": "white"}
-# Older releases, such as 2.9, show a saved tensor only by unpacking it.
-_CAN_PEEK = hasattr(torch._C._autograd.SavedTensor, "data")
 _LONGEST = 40  # Characters in a line of a label.
 _MOST_SAVED = 4  # Lines for saved tensors in a label.
 _CHARACTER, _LINE, _GAP = 0.078, 0.17, 0.42  # Inches: the font's width and height, and a margin.
@@ -92,28 +92,16 @@ def _box(node: Any, known: Mapping[int, str]) -> tuple[str, str]:
 
 
 def _saved(node: Any) -> list[str]:
-    """A line for each saved tensor. Read raw, since unpacking would rerun a checkpoint."""
+    """A line for each saved tensor."""
     lines = []
-    for attribute in dir(node):
-        if not attribute.startswith("_raw_saved_"):
-            continue
-        name = attribute.removeprefix("_raw_saved_").replace("tensors", "tensor")
-        try:
-            raw = getattr(node, attribute if _CAN_PEEK else _unpacked(attribute))
-        except RuntimeError:  # A backward has freed them.
-            continue
-        for item in raw if isinstance(raw, tuple) else [raw]:
-            if isinstance(data := item.data if _CAN_PEEK and item else item, Tensor):
-                lines.append(f"saves {name} {_shape(data)}")
-            elif data is not None:
-                lines.append(f"saves {name} (packed by a hook)")
+    with suppress(RuntimeError):  # A backward has freed them.
+        for name, saved in saved_by(node).items():
+            for data in (item.data for item in as_tuple(saved) if item.data is not None):
+                shown = _shape(data) if isinstance(data, Tensor) else "(packed by a hook)"
+                lines.append(f"saves {name.replace('tensors', 'tensor')} {shown}")
     if len(lines) > _MOST_SAVED:
         lines[_MOST_SAVED - 1 :] = [f"and {len(lines) - _MOST_SAVED + 1} more"]
     return lines
-
-
-def _unpacked(attribute: str) -> str:
-    return "saved_tensors" if attribute == "_raw_saved_tensors" else attribute.removeprefix("_raw")
 
 
 def _shape(tensor: Tensor) -> str:
@@ -124,21 +112,13 @@ def _layout(
     boxes: Mapping[Any, tuple[str, str]], edges: list[tuple[Any, Any]]
 ) -> tuple[dict[Any, tuple[float, float, int]], tuple[float, float]]:
     """Each box's x, y and row, and the figure's size. A box lies above all that use it."""
-    row, waiting = dict.fromkeys(boxes, 0), Counter(parent for parent, _ in edges)
-    ready = [key for key in boxes if not waiting[key]]
-    for key in ready:
-        for parent in (parent for parent, child in edges if child is key):
-            row[parent] = max(row[parent], row[key] + 1)
-            waiting[parent] -= 1
-            if not waiting[parent]:
-                ready.append(parent)
-    rows = defaultdict(list)
-    for key in ready:
-        rows[row[key]].append(key)
+    rows = TopologicalSorter({box: [c for p, c in edges if p == box] for box in boxes})
+    rows.prepare()
     places: dict[Any, tuple[float, float, int]] = {}
     y, widest = 0.0, 0.0
-    for level in sorted(rows):
-        texts = {key: boxes[key][0].splitlines() for key in rows[level]}
+    for level, row in enumerate(iter(rows.get_ready, ())):
+        rows.done(*row)
+        texts = {key: boxes[key][0].splitlines() for key in row}
         widths = {key: _CHARACTER * max(map(len, text)) + _GAP for key, text in texts.items()}
         height = _LINE * max(map(len, texts.values())) + _GAP
         x, widest = -sum(widths.values()) / 2, max(widest, sum(widths.values()))

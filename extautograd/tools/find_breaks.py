@@ -8,15 +8,13 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-from torch.nn.parameter import is_lazy
-
 from extautograd.core.arrays import is_variable
-from extautograd.core.call import name_of_position
+from extautograd.core.call import argument_names, bind, flatten_call
 from extautograd.core.stored import Stored
+from extautograd.tools.cuts import Break
 from extautograd.tools.graph import node_of, nodes, tensors_in
-from extautograd.tools.state import ignoring_warnings, module_of, require_function, undisturbed
-from extautograd.tools.watcher import Break, Watcher, watching
+from extautograd.tools.state import ignoring_warnings, module_of, parameters_of, undisturbed
+from extautograd.tools.watcher import Watcher
 
 
 class Breaks(Stored, list[Break], kind="breaks"):
@@ -40,7 +38,8 @@ def find_breaks(fn: Callable[..., Any], *args: Any) -> Breaks:
     """Run `fn(*args)` once, and list each place where a tensor left the graph.
 
     Each has `.filename`, `.lineno`, `.source`, `.operation` and `.remedy`. Reading a shape,
-    comparing, printing, and work inside a Function are not cuts. A cut that you meant is listed.
+    comparing, printing, and work inside a Function are not cuts. A cut that you meant is listed,
+    and so is compiled code that records nothing.
     `.unreached` names the arguments and a module's parameters that get no gradient, and if there
     are any, the list is not empty. If `fn` is no module and no argument requires a gradient, all
     floating ones are followed.
@@ -50,27 +49,27 @@ def find_breaks(fn: Callable[..., Any], *args: Any) -> Breaks:
     >>> found.operation
     'item'
     """
-    require_function(fn)
-    module = module_of(fn)
-    follow_all = module is None and not any(tensor.requires_grad for tensor in tensors_in(args))
+    tensors, form = flatten_call(args, {})
+    follow_all = module_of(fn) is None and not any(x.requires_grad for x in tensors_in(args))
     # torch advises detach() at some cuts, which is the opposite of the remedy.
     with undisturbed(fn), ignoring_warnings(r"(?s).*detach\(\)"):
-        copies = [_own_copy(arg, follow_all) for arg in args]
-        forward = getattr(fn, "forward", fn)
-        inputs = [
-            (name_of_position(forward, i), x)
-            for i, arg in enumerate(copies)
-            for x in tensors_in(arg)
-        ]
-        # Taken before the call, which may work in place and so give a tensor a new node.
-        wanted = [(name, node_of(x)) for name, x in inputs if x.requires_grad]
-        watcher = Watcher(sys._getframe())
-        with watching(watcher):
-            result = fn(*copies)
+        given, wanted, watcher = list(tensors), [], Watcher(sys._getframe())
+        for i, (x, path) in enumerate(zip(tensors, form.paths, strict=True)):
+            # A container may hold a model's parameters, for which a copy cannot stand in.
+            if follow_all or len(path) == 1:
+                follow = is_variable(x) and (follow_all or x.requires_grad)
+                given[i] = (
+                    x.detach().clone().requires_grad_(follow).clone()
+                )  # fn may work in place,
+            if node := node_of(given[i]):  # which would give the tensor a new node.
+                wanted.append((argument_names(getattr(fn, "forward", fn), form, path)[1], node))
+        watcher.follow_memory(given, [])
+        with watcher.watching():
+            result = bind(fn, form)(*given)
         outputs = tensors_in([result, getattr(result, "__dict__", None)])
+        watcher.follow_memory(outputs, [])
         reached = set(nodes([*outputs, *watcher.roots]))
-    parameters = module.named_parameters() if module else ()  # A lazy module has them only now.
-    wanted += [(name, node_of(p)) for name, p in parameters if p.requires_grad and not is_lazy(p)]
+    wanted += [(name, node_of(p)) for name, p in parameters_of(fn)]  # A lazy module has them now.
     unreached = [name for name, node in wanted if node not in reached]
     if follow_all and len(unreached) < len(wanted):  # The others may be masks or labels.
         unreached = []
@@ -78,15 +77,3 @@ def find_breaks(fn: Callable[..., Any], *args: Any) -> Breaks:
     if unreached and not found:
         found = [Break.at(watcher.caller, "unreached")]
     return Breaks(found, list(dict.fromkeys(unreached)))
-
-
-def _own_copy(arg: Any, follow: bool) -> Any:
-    """A copy of a tensor, which requires a gradient if the tensor does or if `follow` is true."""
-    if follow and type(arg) is dict and tensors_in(arg):
-        return {key: _own_copy(item, follow) for key, item in arg.items()}
-    if follow and type(arg) in (list, tuple) and tensors_in(arg):
-        return type(arg)(_own_copy(item, follow) for item in arg)
-    if not isinstance(arg, Tensor):
-        return arg
-    wanted = is_variable(arg) and (follow or arg.requires_grad)
-    return arg.detach().clone().requires_grad_(wanted).clone()  # Not a leaf: fn may work in place.

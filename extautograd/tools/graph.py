@@ -1,7 +1,7 @@
 """Walking the graph that autograd recorded, breadth first along each node's `next_functions`."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 from torch.distributions import Distribution
+
+from extautograd.core.structure import contents
 
 
 def nodes(tensors: Iterable[Tensor]) -> Iterator[Any]:
@@ -53,15 +55,25 @@ def is_custom(node: Any) -> bool:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors in `value`, however deep in containers, dataclasses and distributions."""
-    if isinstance(value, Tensor):
-        return [value]
-    if hasattr(type(value), "__dataclass_fields__"):
-        value = [getattr(value, name) for name in type(value).__dataclass_fields__]
-    if isinstance(value, Distribution):
-        value = vars(value)
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+    """The tensors among the `contents` of `value`, with a distribution's and any mapping's."""
+    found = []
+    for item in contents(value):
+        if isinstance(item, Distribution | Mapping):
+            found += tensors_in(dict(item) if isinstance(item, Mapping) else vars(item))
+        elif isinstance(item, Tensor):
+            found.append(item)
+    return found
+
+
+def vjp(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], grads: Sequence[Tensor], create_graph: bool
+) -> Sequence[Tensor | None]:
+    """Gradients, with None for an input that no output reaches. Leaves every `.grad` alone."""
+    pairs = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if y.requires_grad]
+    if not pairs:
+        return [None] * len(inputs)
+    ys, sent = zip(*pairs, strict=True)
+    # Retained, since fn may use a tensor whose graph belongs to the caller.
+    return torch.autograd.grad(
+        ys, inputs, sent, retain_graph=True, create_graph=create_graph, allow_unused=True
+    )

@@ -6,11 +6,20 @@ Frames are told apart by their module's name, which unlike a path is the same on
 import ast
 import inspect
 import linecache
+import re
 import sys
+import traceback
 from functools import lru_cache
+from itertools import takewhile
 from types import FrameType
 
+Stack = list[FrameType]  # Innermost first.
 _LIBRARIES = {"torch", "numpy", "extautograd", "IPython", *sys.stdlib_module_names}
+# Modules that cut on purpose, and make up for it. So does this library, apart from the tools.
+_TRUSTED = re.compile(
+    r"torch\.(utils\.checkpoint|nn\.(utils|modules\.(lazy|rnn))|_functorch|_dynamo|distributions)"
+    r"|extautograd\.(?!tools)"
+)
 _PRINTERS = {"print", "pprint", "display", "debug", "info", "warning", "warn", "error"}
 _SCREEN = {"sys.stdout", "sys.stderr", "tqdm"}  # Text that goes elsewhere may be read back.
 
@@ -22,6 +31,19 @@ def module_name(frame: FrameType) -> str:
 def is_users(frame: FrameType) -> bool:
     """Whether the frame runs the user's code, and not torch's, NumPy's, Python's or ours."""
     return module_name(frame).partition(".")[0] not in _LIBRARIES
+
+
+def stack_from(frame: FrameType) -> Stack:
+    return [each for each, _ in traceback.walk_stack(frame)]
+
+
+def library_frames(stack: Stack) -> Stack:
+    """The frames between the user's line and the call."""
+    return list(takewhile(lambda frame: not is_users(frame), stack))
+
+
+def is_trusted(stack: Stack) -> bool:
+    return any(_TRUSTED.match(module_name(frame)) for frame in library_frames(stack))
 
 
 def place(filename: str) -> str:

@@ -1,4 +1,4 @@
-"""What the tools share: validating a user's function, and undoing its side effects."""
+"""Running a user's function: validating it, undoing its side effects, and comparing two calls."""
 
 import random
 import threading
@@ -9,14 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-
-def require_function(fn: object) -> None:
-    if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
-        raise TypeError(f"Pass {fn.__name__}.apply, and not the class.")
-    if not callable(fn):
-        raise TypeError(f"fn must be callable, not {type(fn).__name__}. Pass fn, then its inputs.")
+ROUNDINGS = 32  # Two routes to one number may differ by this many before it is worth a look.
 
 
 def module_of(fn: object) -> nn.Module | None:
@@ -25,9 +20,19 @@ def module_of(fn: object) -> nn.Module | None:
     return owner if isinstance(owner, nn.Module) else None
 
 
+def parameters_of(fn: object) -> list[tuple[str, Tensor]]:
+    """The trainable parameters of that module, with their names."""
+    named = module.named_parameters() if (module := module_of(fn)) else ()
+    return [(name, p) for name, p in named if p.requires_grad and not nn.parameter.is_lazy(p)]
+
+
 @contextmanager
 def undisturbed(fn: object) -> Iterator[None]:
     """Record gradients; afterwards put back the global generators, and a module's buffers."""
+    if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
+        raise TypeError(f"Pass {fn.__name__}.apply, and not the class.")
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, not {type(fn).__name__}. Pass fn, then its inputs.")
     module = module_of(fn)
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()] if module else []
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
@@ -63,3 +68,17 @@ def ignoring_warnings(message: str = "") -> Iterator[None]:
         thread = None  # Other code may have copied the filter.
         with suppress(StopIteration, ValueError):  # Or may have removed it.
             warnings.filters.remove(next(f for f in warnings.filters if f[2] is category))  # type: ignore[attr-defined]
+
+
+def round_off(eps: float) -> float:
+    """The relative error that counts as round-off, capped for the sake of half precision."""
+    return min(ROUNDINGS * eps, eps**0.5)
+
+
+def same(a: Tensor, b: Tensor, share: float | None = None) -> bool:
+    """Whether two calls agree to a share of the result, or else to round-off, as on a GPU."""
+    if a.shape != b.shape or torch.equal(a, b):
+        return a.shape == b.shape
+    size = a.detach().nan_to_num(0, 0, 0).abs().max().item()
+    allowed = size * (share or round_off(torch.finfo(a.dtype).eps))
+    return torch.allclose(a, b, rtol=0, atol=allowed, equal_nan=True)

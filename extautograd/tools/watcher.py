@@ -1,68 +1,38 @@
 """Watching a function run, and noting the lines that cut the graph.
 
-A `TorchFunctionMode` sees every torch call, `cuts.py` judges it, and the stack gives the user's
-line. Inside a Function nothing is recorded by design. There, the only cut is to read a tensor that
-the Function was neither given nor made itself.
+A `TorchFunctionMode` sees torch's calls, `cuts.py` judges them, and the stack gives the user's
+line. A profile hook, which belongs to one thread, sees the calls that pass by the mode: of a
+Function, of `nn.Parameter` and of compiled code. Inside a Function nothing is recorded by design.
+There, the only cut is to read a tensor that the Function was neither given nor made itself.
 """
 
 import inspect
-import linecache
-import re
-import threading
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from itertools import takewhile
 from types import FrameType
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from extautograd.core.hidden import finding_breaks
-from extautograd.core.stored import Stored
-from extautograd.core.torch_private import inside_function
-from extautograd.tools.cuts import NAMED_BY_CALLER, cut_by, recorded_operands, remedy_for
+from extautograd.core.torch_private import inside_function, nodes_made
+from extautograd.tools import cuts
+from extautograd.tools.cuts import Break
 from extautograd.tools.graph import tensors_in
-from extautograd.tools.source import is_printing, is_users, module_name, place
-
-# Modules that cut on purpose, and make up for it. So does this library, apart from the tools.
-_TRUSTED = re.compile(
-    r"torch\.(utils\.checkpoint|nn\.(utils|modules\.(lazy|rnn))|_functorch|_dynamo|distributions)"
-    r"|extautograd\.(?!tools)"
+from extautograd.tools.source import (
+    Stack,
+    is_printing,
+    is_trusted,
+    is_users,
+    library_frames,
+    module_name,
+    stack_from,
 )
-_ACTIVE: list["Watcher"] = []  # In all threads.
-_LOCK = threading.Lock()  # Guards _ACTIVE, and the patch that lasts while it has any.
-
-
-@dataclass(frozen=True)
-class Break(Stored, kind="break"):
-    """One place where a tensor left the graph."""
-
-    filename: str
-    lineno: int
-    source: str
-    operation: str
-    remedy: str
-
-    @classmethod
-    def at(cls, frame: FrameType, operation: str) -> "Break":
-        filename, lineno = frame.f_code.co_filename, frame.f_lineno
-        source = linecache.getline(filename, lineno, frame.f_globals).strip()
-        shown = "numpy" if operation == "__array__" else operation.strip("_")
-        return cls(filename, lineno, source, shown, remedy_for(operation))
-
-    def __str__(self) -> str:
-        what = {
-            "alias": "writing through .data or detach() cuts the graph",
-            "closure": "reading a tensor that is not an argument cuts the graph",
-            "unreached": "a tensor that needs a gradient gets none",
-        }.get(self.operation, f"{self.operation} cuts the graph")
-        where = f"{place(self.filename)}, line {self.lineno}"
-        return f"{where}: {what}\n    {self.source}\n    {self.remedy}"
 
 
 class Watcher(TorchFunctionMode):
@@ -70,99 +40,138 @@ class Watcher(TorchFunctionMode):
 
     def __init__(self, base: FrameType) -> None:
         super().__init__()
-        self.base, self.thread = base, threading.get_ident()
-        self.caller = next(filter(is_users, _outwards(base)), base)  # Who asked for the search.
-        self.found: dict[tuple[Any, int], Break] = {}  # By instruction, so a call is listed once.
+        self.base = base
+        self.caller = next(filter(is_users, stack_from(base)), base)  # Who asked for the search.
+        self.found: dict[Any, Break] = {}  # By instruction, so that a call is listed once.
         # Tensors besides the outputs that a backward will reach: a loss, or what a checkpoint uses.
         self.roots: list[Tensor] = []
-        self.in_no_grad = False  # Whether the user has turned recording off. A Function hides that.
-        self.forward: FrameType | None = None  # The user's code that a Function last called,
-        self.own: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # and its tensors.
-        # Tensors with no gradient from which a detached alias was taken, by their memory's address.
-        self.aliased: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self.recording = True  # Grad mode as the user's code left it. A Function hides that.
         self.ran_backward = False  # Whether one without create_graph has filled `.grad`.
+        self.forward: FrameType | None = None  # Of the Function that is running.
+        self.inner: FrameType | None = None  # The user's code that it last called,
+        self.own: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # and its tensors.
+        self.nodes_before = 0  # The count of nodes when compiled code was last called.
+        # For the memory of each tensor with a history, the cut to report if one without reads it.
+        self.shared: WeakKeyDictionary[Any, Break | None] = WeakKeyDictionary()
+        self.judged: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # Exempt from that.
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        before, profiler = finding_breaks.set(True), sys.getprofile()
+        try:
+            with self:
+                sys.setprofile(self._profile)
+                yield
+        finally:
+            # Before Python 3.12, cProfile uses this hook, and cannot be set as a function.
+            getattr(profiler, "enable", lambda: sys.setprofile(profiler))()
+            finding_breaks.reset(before)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        attribute = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else ""
-        if attribute == "data":
-            name = "data"
-        operands = recorded_operands(name, args, kwargs)
-        targets = [x for x in tensors_in(args[:1]) if not x.requires_grad]
+        kwargs, name, stack = kwargs or {}, cuts.name_of(func), self._stack()
+        operands = cuts.recorded_operands(name, args, kwargs)
+        constants = [x for x in tensors_in((args, kwargs)) if not x.requires_grad]
+        self.follow_memory([*operands, *constants], stack)
         if operands and name in ("numpy", "__array__"):  # These would raise, and hide later cuts.
             args = (args[0].detach(), *args[1:])
         result = func(*args, **kwargs)
-        if name == "_set_grad_enabled" and not (inside_function() or _trusted(self._stack())):
-            self.in_no_grad = not torch.is_grad_enabled()
-        elif name == "backward":
+        if name == "backward":
             self.roots += operands
-            self.ran_backward |= not (kwargs.get("create_graph") or inside_function())
-        elif attribute == "grad" and self.ran_backward and result is not None:
-            self._judge_grad(result, self._stack())
-        for target in targets if not inside_function() else ():
-            self._judge_alias(name, operands, target)
-        self.judge(name, operands, args[0] if name in ("__setitem__", "__set__") else result)
+            self.ran_backward |= not (kwargs.get("create_graph") or self.forward)
+        elif name == ".grad" and self.ran_backward and isinstance(result, Tensor):
+            # An optimiser may read it, and so may an update under no_grad.
+            if torch.is_grad_enabled() and not result.requires_grad and is_users(stack[0]):
+                self._note("grad", stack)
+        made = args[0] if result is None and name in ("__setitem__", "data") else result
+        self._judge(func, operands, made, stack)
+        self.follow_memory([x for x in constants if x.requires_grad], stack, "alias")
+        self.follow_memory(tensors_in(made), stack, judged=True)
         return result
 
-    def _judge_grad(self, grad: Tensor, stack: list[FrameType]) -> None:
-        """Note a read of `.grad`, unless it is an optimiser's or an update under no_grad."""
-        recording = torch.is_grad_enabled() and not inside_function()
-        if recording and not grad.requires_grad and not _library_frames(stack):
-            self._note("grad", stack)
+    def _profile(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "return" and frame is self.forward:
+            self.forward = None
+        elif (
+            event == "return" and frame.f_code is nn.Parameter.__new__.__code__ and arg is not None
+        ):
+            self.judged[id(arg)] = arg
+            operands = cuts.recorded_operands("Parameter", [frame.f_locals["data"]], {})
+            self._judge(nn.Parameter, operands, arg, self._stack())
+        elif event == "call" and inside_function():
+            self.forward = self.forward or frame
+        elif event in ("call", "c_call") and not self.forward:
+            if is_users(frame if arg else frame.f_back or frame):
+                self.recording = torch.is_grad_enabled()
+            self.nodes_before = nodes_made()
+        elif event == "c_return" and not self.forward and (operation := cuts.opaque(arg)):
+            # Its arguments cannot be seen. If it recorded a node, it is as a Function.
+            stack = self._stack()
+            in_backward = any(each.f_code.co_name == "__torch_function__" for each in stack)
+            if nodes_made() == self.nodes_before and not (in_backward or is_trusted(stack)):
+                self._note(operation, stack)
 
-    def _judge_alias(self, name: str, operands: list[Tensor], target: Tensor) -> None:
-        """Note a write that is recorded on an alias, and so not on the tensor that it came from.
-
-        `target` is the call's first argument, and required no gradient before the call.
-        """
-        with suppress(RuntimeError):  # Sparse and batched tensors have no address.
-            if name in ("data", "detach") and not operands:
-                base = target if target._base is None else target._base
-                self.aliased.setdefault(target.untyped_storage().data_ptr(), base)
-            elif operands and target.requires_grad and target.numel():
-                original = self.aliased.get(target.untyped_storage().data_ptr())
-                if original is not None and not original.requires_grad:
-                    self._note("alias", self._stack())
-
-    def judge(self, name: str, operands: list[Tensor], result: Any) -> None:
+    def _judge(self, func: Any, operands: list[Tensor], result: Any, stack: Stack) -> None:
         """Note the call if it is a cut."""
-        unrecorded = self.in_no_grad or torch.is_inference_mode_enabled()
-        if inside_function() and not unrecorded:
-            return self._judge_in_function(name, operands, result)
-        if not (operands and (operation := cut_by(name, operands, result))):
+        if self.forward and self.recording:
+            return self._judge_in_function(func, operands, result, stack)
+        if not (operands and (operation := cuts.cut_by(func, operands, result))):
             return
-        stack = self._stack()
-        if applies := _applies(stack):  # Blame the line that calls the Function.
-            stack, operation = stack[applies[-1] :], "no_grad"
-        callers = [frame.f_code.co_name for frame in _library_frames(stack)]
-        if named := [caller for caller in callers if caller in NAMED_BY_CALLER]:
+        callers = [frame.f_code.co_name for frame in library_frames(stack)]
+        if named := [caller for caller in callers if caller in cuts.NAMED_BY_CALLER]:
             self._note(named[-1], stack)
-        elif unrecorded or not _trusted(stack):
+        elif not self.recording and (self.forward or is_trusted(stack)):
+            # Blame the line that calls the Function.
+            self._note(
+                "no_grad",
+                stack[stack.index(self.forward) + 1 :] if self.forward in stack else stack,
+            )
+        elif not is_trusted(stack):
             self._note(operation, stack)
 
-    def _judge_in_function(self, name: str, operands: list[Tensor], result: Any) -> None:
-        stack = self._stack()
-        if any(_runs(frame, "torch.utils.checkpoint", "forward") for frame in stack):
+    def _judge_in_function(
+        self, func: Any, operands: list[Tensor], result: Any, stack: Stack
+    ) -> None:
+        if module_name(self.forward) == "torch.utils.checkpoint":
             self.roots += operands  # A reentrant checkpoint repeats this in backward, recorded.
-            return
-        users = list(filter(is_users, stack[: max(_applies(stack), default=0)]))
-        if not users:
-            return
-        if users[-1] is not self.forward:
-            self.forward = users[-1]
-            self.own = WeakValueDictionary({id(x): x for x in _arguments(self.forward)})
-        captured = [tensor for tensor in operands if id(tensor) not in self.own]
-        if captured and cut_by(name, captured, result):
-            self._note("closure", stack)
-        self.own.update({id(y): y for y in tensors_in(result) if not any(y is x for x in captured)})
+        elif users := [
+            f for f in takewhile(lambda f: f is not self.forward.f_back, stack) if is_users(f)
+        ]:
+            if users[-1] is not self.inner:
+                self.inner = users[-1]
+                self.own = WeakValueDictionary({id(x): x for x in _arguments(self.inner)})
+            captured = [tensor for tensor in operands if id(tensor) not in self.own]
+            if captured and cuts.cut_by(func, captured, result):
+                self._note("closure", stack)
+            self.own.update({id(y): y for y in set(tensors_in(result)) - set(captured)})
 
-    def _stack(self) -> list[FrameType]:
-        """The frames below `base`, innermost first."""
-        frames = _outwards(inspect.currentframe().f_back)  # type: ignore[union-attr]
-        return list(takewhile(lambda frame: frame is not self.base, frames))[1:]
+    def follow_memory(
+        self, tensors: list[Tensor], stack: Stack, operation: str = "Variable", judged: bool = False
+    ) -> None:
+        """Note a tensor with no history that shares the memory of one that has a history."""
+        for x in tensors:
+            with suppress(RuntimeError, ValueError):  # Sparse, batched and lazy ones have none.
+                cut = self.shared.get(memory := x.untyped_storage())
+                if x.requires_grad and memory not in self.shared:
+                    self.shared[memory] = (
+                        None if x.is_leaf else Break.at(self._user(stack), operation)
+                    )
+                elif cut and x.is_leaf and judged:
+                    self.judged[id(x)] = x
+                elif cut and x.is_leaf and id(x) not in self.judged and not is_trusted(stack):
+                    # A write is blamed where it was made. Otherwise only the read can be seen.
+                    if stack and cut.operation != "alias":
+                        cut = Break.at(self._user(stack), cut.operation)
+                    self.found[id(x)], self.judged[id(x)] = cut, x
 
-    def _note(self, operation: str, stack: Sequence[FrameType]) -> None:
-        user = next(filter(is_users, stack), self.caller)  # fn itself may be torch's.
+    def _stack(self) -> Stack:
+        """The frames between the caller of a hook and `base`, innermost first."""
+        return list(takewhile(lambda frame: frame is not self.base, stack_from(sys._getframe(2))))
+
+    def _user(self, stack: Stack) -> FrameType:
+        return next(filter(is_users, stack), self.caller)  # fn itself may be torch's.
+
+    def _note(self, operation: str, stack: Stack) -> None:
+        user = self._user(stack)
         logged = any(module_name(frame) == "logging" for frame in stack)
         if logged or (user is not self.caller and is_printing(user)):
             return
@@ -171,70 +180,9 @@ class Watcher(TorchFunctionMode):
             self.found.setdefault((user.f_code, user.f_lasti), Break.at(user, operation))
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _runs(frame: FrameType, module: str, function: str) -> bool:
-    return frame.f_code.co_name == function and module_name(frame) == module
-
-
-def _applies(stack: Sequence[FrameType]) -> list[int]:
-    """Where on the stack a Function was called. Newer torch gives `apply` no frame to look for."""
-    forwards = {
-        getattr(inspect.unwrap(cls.forward), "__code__", None) for cls in _subclasses(Function)
-    }
-    return [i + 1 for i, frame in enumerate(stack) if frame.f_code in forwards]
-
-
-def _subclasses(cls: Any) -> Iterator[Any]:
-    for subclass in cls.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
-
-
-def _library_frames(stack: Sequence[FrameType]) -> list[FrameType]:
-    """The frames between the user's line and the call."""
-    return list(takewhile(lambda frame: not is_users(frame), stack))
-
-
-def _trusted(stack: Sequence[FrameType]) -> bool:
-    return any(_TRUSTED.match(module_name(frame)) for frame in _library_frames(stack))
-
-
 def _arguments(frame: FrameType) -> list[Tensor]:
     """The tensors passed to a frame. Autograd does not see those in a list given to `forward`."""
     names, more, _, values = inspect.getargvalues(frame)
     given = [*map(values.get, names), *values.get(more or "", ())]
     nested = frame.f_code.co_name != "forward"
     return tensors_in([value for value in given if nested or isinstance(value, Tensor)])
-
-
-def _construct(cls: type, *args: Any, **keywords: Any) -> Any:
-    name = "Parameter" if issubclass(cls, nn.Parameter) else "Variable"
-    result = type.__call__(cls, *args, **keywords)
-    for watcher in [each for each in _ACTIVE if each.thread == threading.get_ident()]:
-        watcher.judge(name, recorded_operands(name, args, keywords), result)
-    return result
-
-
-@contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
-    """Turn it on. A mode cannot see `Parameter(tensor)` or `Variable(tensor)`, so patch those."""
-    metaclasses: list[Any] = [type(nn.Parameter), type(torch.autograd.Variable)]
-    with _LOCK:
-        _ACTIVE.append(watcher)
-        for metaclass in metaclasses:
-            metaclass.__call__ = _construct
-    before = finding_breaks.set(True)
-    try:
-        with watcher:
-            yield
-    finally:
-        finding_breaks.reset(before)
-        with _LOCK:
-            _ACTIVE.remove(watcher)
-            for metaclass in metaclasses if not _ACTIVE else ():
-                del metaclass.__call__

@@ -4,207 +4,119 @@ Each common mistake has a correction, such as a change of sign or a transpose. T
 backward agree with the finite differences names the mistake.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import compress
 
 import torch
 from torch import Tensor
 
 from extautograd.core.wrapping import as_tuple
-from extautograd.tools.checking.comparison import Comparison
-from extautograd.tools.checking.flat_function import (
-    ZERO_ROUNDINGS,
-    FlatFunction,
-    ForwardPass,
-    flat,
-    unflat,
-)
+from extautograd.tools.checking.differences import Comparison
+from extautograd.tools.checking.flat_function import FlatFunction, ForwardPass, flat, unflat
+from extautograd.tools.checking.memory_faults import not_proportional
+from extautograd.tools.checking.verdict import INEXACT_SHARE, example, first_miss
 from extautograd.tools.find_breaks import find_breaks
+from extautograd.tools.graph import is_custom, nodes
 
-# Training sends gradients of any size. Powers of 2 scale every rounding exactly.
-GRADIENT_FACTORS = (2.0**10, 2.0**40, -(2.0**-10))
-PROPORTIONAL = 0.01  # The share by which backward may stray from that, as an iterative one does.
-WHOLE = 1e-3  # A factor this near a whole number, such as a forgotten 2, is hardly chance,
-LARGEST_WHOLE = 1e6  # unless it is so large that it was not measured as finely as that.
-_NONLINEAR = "backward is not proportional to the incoming gradient, as the chain rule makes it"
+WHOLE = 1e-3  # A factor this near a whole number, such as a forgotten 2, is hardly chance.
 
 
-def likely_cause(comparison: Comparison) -> str:
-    function, grad = comparison.function, comparison.weights[-1]
-    which = _input_moved(function, comparison.first_miss()[0].direction)
-    name, run = function.names[which], function.record()
-    run.backward(grad)
-    if not run.reached[which] and run.returned_none:
-        return (
-            f"{run.returned_none[0]} returned None where {name} needs a gradient. That counts as 0."
-        )
-    if unflat(function.gradient(0 * grad), function.inputs)[which].nan_to_num().any():
-        return "backward ignores the incoming gradient, at least in one term. Multiply by it."
-    if run.reached[which] and (pattern := _simple_mistake(comparison, which, run)):
-        return pattern
-    if cut := _cut_graph(function):
-        return cut
-    if run.returned_none:
-        return f"{run.returned_none[0]} returned None for an input that needs a gradient."
-    if not run.reached[which]:
-        return f"The graph is cut: the output changes with {name}, and has no record of it."
-    if not_proportional(comparison):
-        return f"{_NONLINEAR}."
-    return f"The formula for the gradient of {name} is off.{_summed_shape(run)}"
+def _transposed(tensor: Tensor) -> Tensor:
+    return tensor.mT if tensor.ndim > 1 and tensor.shape[-1] == tensor.shape[-2] else tensor
 
 
-def not_proportional(comparison: Comparison) -> str | None:
-    """Clipping and the like, which show only for an incoming gradient of another size."""
-    function, grad, want = comparison.function, comparison.weights[-1], comparison.gradients[-1]
-    terms = max(function.gradient_scale(), want.abs().max().item())
-    allowed = torch.full_like(want, ZERO_ROUNDINGS * function.eps * terms)
-    for own in function.columns:
-        allowed[own] += PROPORTIONAL * want[own].abs().max()
-    for factor in GRADIENT_FACTORS:
-        with suppress(Exception):  # A refusal or an overflow is not silent.
-            got = function.gradient(factor * grad)
-            excess = (got / factor - want).abs().nan_to_num(0, 0) - allowed
-            if excess[j := int(excess.argmax())] > 0:
-                return (
-                    f"{_NONLINEAR}: for one of size {abs(factor):.0e}, the gradient of "
-                    f"{function.input_name(j)} should be {factor * want[j]:.4g}, and is "
-                    f"{got[j] + 0:.4g}. Clip or normalise gradients after backward."
-                )
-    return None
+_CONJUGATE = "A conjugate is missing: multiply the gradient by the slope's conjugate."
+_MISPLACED = "A conjugate is misplaced: conjugate the slope alone, and not the incoming gradient."
+_TRANSPOSED = "A matrix in backward is transposed, or should be."
+_TRANSPOSE = "A transpose is missing: backward applies the Jacobian, and not its transpose."
+# Each mistake, and what corrects it: one change to the incoming gradient, and one to the result.
+_MISTAKES = (
+    ("The sign is wrong.", torch.clone, torch.neg),
+    (_CONJUGATE, torch.conj, torch.conj),
+    (_MISPLACED, torch.conj, torch.clone),
+    (_MISPLACED, torch.clone, torch.conj),
+    (_TRANSPOSED, torch.clone, _transposed),
+    (_TRANSPOSED, _transposed, torch.clone),
+    (_TRANSPOSED, _transposed, _transposed),
+)
 
 
-def _summed_shape(run: ForwardPass) -> str:
-    """A remark if a backward returns a larger shape than its input's, which torch then sums."""
-    for node, grads, results in run.calls:
+def explain(comparison: Comparison) -> str:
+    """The likely cause, and an element with both values."""
+    detail = f"{next(_causes(comparison))} {example(comparison)}"
+    # A solver with a fixed step is smooth, so its error cannot be told from a small mistake.
+    worst = comparison.misses.argmax()
+    if comparison.misses.max() <= INEXACT_SHARE * comparison.best.slope.take(worst).abs():
+        detail += " If forward only approximates, tighten its tolerance or step, and check again."
+    return detail
+
+
+def _causes(comparison: Comparison) -> Iterator[str]:
+    """The causes that fit the first input with a miss, the most telling first."""
+    function, moved = comparison.function, comparison.directions[first_miss(comparison)[0]]
+    which = next(i for i, own in enumerate(function.columns) if moved[own].any())
+    name, own = function.names[which], function.columns[which]
+    # The slopes of that input which were measured, for the random incoming gradient.
+    measured = comparison.directions[:, own].any(1) & comparison.best.converged[:, -1]
+    want, got = comparison.best.slope[measured, -1], comparison.claimed[:, -1]
+
+    def fits(slopes: Tensor) -> bool:
+        return bool(comparison.admits(slopes[:, None], comparison.best)[measured, -1].all())
+
+    if function.gradient(0 * function.grad_y)[own].nan_to_num().any():
+        yield "backward ignores the incoming gradient, at least in one term. Multiply by it."
+    correctable = got[measured].any() and not fits(got)
+    if correctable:
+        yield from (cause for cause, slopes in _corrections(comparison, which) if fits(slopes))
+    for cut in find_breaks(function.call, *function.inputs):
+        if cut.operation != "unreached":
+            line = f"line {cut.lineno}, `{cut.source}`"
+            yield f"The graph is cut by {cut.operation} at {line}. {cut.remedy}"
+    yield from _odd_returns(function)
+    if not comparison.gradients[:, own].any():
+        yield f"The graph is cut, or backward returns 0: {name} gets no gradient at all."
+    factor = got[measured] @ want / (want @ want)
+    # One number is always some factor times another, so there the factor must be whole.
+    larger = max(factor.abs(), 1 / factor.abs())
+    convincing = want.count_nonzero() > 1 or (larger - larger.round()).abs() < WHOLE
+    if correctable and convincing and fits(got / factor):
+        yield f"For {name} it is off by a constant factor: {factor:.4g} times the truth."
+    yield from not_proportional(function, comparison.gradients[-1])
+    yield f"The formula for the gradient of {name} is off."
+
+
+def _corrections(comparison: Comparison, which: int) -> Iterator[tuple[str, Tensor]]:
+    """Causes, each with the slopes that backward would claim if it were put right."""
+    function, grad, directions = comparison.function, comparison.weights[-1], comparison.directions
+    inputs, own = function.inputs, function.columns[which]
+    if own.stop - own.start == len(grad):
+        yield _TRANSPOSE, torch.stack([function.gradient(d[own])[own] @ grad for d in directions])
+    for cause, before, after in _MISTAKES:
+        result = function.gradient(flat([before(g) for g in unflat(grad, function.outputs)]))
+        yield cause, directions @ flat([after(g) for g in unflat(result, inputs)])
+    for name, other in zip(function.names, function.columns, strict=True):
+        if other.stop - other.start == own.stop - own.start:
+            swapped = directions[:, own] @ comparison.gradients[-1, other]
+            yield f"The gradients of {function.names[which]} and {name} are swapped.", swapped
+
+
+def _odd_returns(function: FlatFunction) -> Iterator[str]:
+    """What autograd accepts from a backward in silence: None, and a shape that it can sum."""
+    run, calls = ForwardPass(function), []
+    for node in filter(is_custom, nodes(run.outputs)):
+        node.register_hook(lambda results, grads, node=node: calls.append((node, results, grads)))
+    run.backward()
+    for node, results, grads in calls:
+        kept = [r for r, (parent, _) in zip(results, node.next_functions, strict=True) if parent]
+        if any(result is None for result in kept):
+            yield f"{node.name()} returned None for an input that needs a gradient. That counts as 0."
         # Hooks see only the sum, so call it again. It may need the engine, and then raises.
         with suppress(Exception), torch.no_grad():
-            returned = zip(as_tuple(node.apply(*grads)), node.needs_input_grad, strict=False)
-            edges = zip(results, node.next_functions, strict=True)
-            summed = [result for result, (parent, _) in edges if parent]
-            for raw, kept in zip((raw for raw, needed in returned if needed), summed, strict=True):
-                if raw is not None and raw.shape != kept.shape:
-                    return (
-                        f" {node.name()} returns shape {tuple(raw.shape)} for an input of shape "
-                        f"{tuple(kept.shape)}, and autograd sums over the extra entries."
+            returned = compress(as_tuple(node.apply(*grads)), node.needs_input_grad)
+            for raw, result in zip(returned, kept, strict=True):
+                if raw.shape != result.shape:
+                    yield (
+                        f"{node.name()} returns shape {tuple(raw.shape)} for an input of shape "
+                        f"{tuple(result.shape)}, and autograd sums over the extra entries."
                     )
-    return ""
-
-
-def not_finite(comparison: Comparison) -> str | None:
-    """A NaN or infinity from backward, though the inputs and outputs are finite."""
-    gradient = comparison.gradients[-1]
-    if gradient.isfinite().all():
-        return None
-    j = int(gradient.isfinite().int().argmin())
-    check = comparison.along(j)
-    want = (check.best.slope[-1] / check.direction[j]).item()
-    expected = (
-        f"{want + 0:.4g} for a random incoming gradient" if check.best.converged[-1] else "finite"
-    )
-    return (
-        f"backward returns {'NaN' if gradient[j].isnan() else 'infinity'} as the gradient of "
-        f"{comparison.function.input_name(j)}, which should be {expected}. Look for 0 / 0, "
-        "0 * inf, or a branch of torch.where that is not finite."
-    )
-
-
-def _input_moved(function: FlatFunction, direction: Tensor) -> int:
-    """Which input a direction belongs to."""
-    return next(i for i, own in enumerate(function.columns) if direction[own].any())
-
-
-def _simple_mistake(comparison: Comparison, which: int, run: ForwardPass) -> str | None:
-    """A mistake that explains an input's slopes, for the random incoming gradient."""
-    function = comparison.function
-    own = [each for each in comparison.checks if _input_moved(function, each.direction) == which]
-    checks = [each for each in own if each.best.converged[-1]]
-    if not checks:
-        return None
-    want = torch.stack([each.best.slope[-1] for each in checks])
-    got = torch.stack([each.claimed[-1] for each in checks])
-    tolerance = torch.stack([each.tolerance[-1] for each in checks])
-
-    def fits(claimed: Tensor) -> bool:
-        return bool(((claimed - want).abs() <= tolerance).all())
-
-    if fits(got):
-        return None
-    if fits(-got):
-        return "The sign is wrong."
-    directions = torch.stack([each.direction for each in checks])
-    for cause, corrected in _guesses(function, comparison.weights[-1], directions, which):
-        if fits(corrected):
-            return cause
-    factor = (got @ want / (want @ want)).item()
-    # One number is always some factor times another, so there the factor must be whole.
-    convincing = (want.abs() > tolerance).sum() > 1 or _is_whole(factor)
-    if fits(got / factor) and convincing and not _cut_graph(function):
-        name, shape = function.names[which], _summed_shape(run)
-        return f"For {name} it is off by a constant factor: {factor:.4g} times the truth.{shape}"
-    return None
-
-
-def _is_whole(factor: float) -> bool:
-    """Whether the factor, or its inverse, is a whole number."""
-    if not 0 < abs(factor) < LARGEST_WHOLE:
-        return False
-    larger = max(abs(factor), 1 / abs(factor))
-    return abs(larger - round(larger)) < WHOLE
-
-
-def _cut_graph(function: FlatFunction) -> str | None:
-    found = find_breaks(function.call, *function.inputs)
-    if not found or found[0].operation == "unreached":
-        return None
-    line = f"line {found[0].lineno}, `{found[0].source}`"
-    return f"The graph is cut by {found[0].operation} at {line}. {found[0].remedy}"
-
-
-def _guesses(
-    function: FlatFunction, grad: Tensor, directions: Tensor, which: int
-) -> Iterator[tuple[str, Tensor]]:
-    """Causes, each with the slopes that backward would claimed if that were put right."""
-
-    def each_tensor(
-        change: Callable[[Tensor], Tensor], vector: Tensor, likes: list[Tensor]
-    ) -> Tensor:
-        return flat([change(tensor) for tensor in unflat(vector, likes)])
-
-    def transposed(tensor: Tensor) -> Tensor:
-        return tensor.mT if tensor.ndim > 1 and tensor.shape[-1] == tensor.shape[-2] else tensor
-
-    def corrected(change: Callable[[Tensor], Tensor], before: bool, after: bool) -> Tensor:
-        """The slopes if `change` is applied before backward, after it, or both."""
-        result = function.gradient(each_tensor(change, grad, function.outputs) if before else grad)
-        return directions @ (each_tensor(change, result, function.inputs) if after else result)
-
-    yield (
-        "A conjugate is missing: multiply the gradient by the slope's conjugate.",
-        corrected(torch.conj, True, True),
-    )
-    for before in (True, False):
-        cause = (
-            "A conjugate is misplaced: conjugate the slope alone, and not the incoming gradient."
-        )
-        yield cause, corrected(torch.conj, before, not before)
-    inputs, own = function.inputs, function.inputs[which]
-    if len(flat([own])) == len(function.y):
-        tangents = [flat([unflat(direction, inputs)[which]]) for direction in directions]
-        pushed = torch.stack(
-            [flat([unflat(function.gradient(t), inputs)[which]]) for t in tangents]
-        )
-        yield (
-            "A transpose is missing: backward applies the Jacobian, and not its transpose.",
-            pushed @ grad,
-        )
-    for before, after in ((False, True), (True, False), (True, True)):
-        yield (
-            "A matrix in backward is transposed, or should be.",
-            corrected(transposed, before, after),
-        )
-    for i, other in enumerate(inputs):
-        if i != which and (other.shape, other.dtype) == (own.shape, own.dtype):
-            parts = unflat(function.gradient(grad), inputs)
-            parts[which] = parts[i]
-            cause = f"The gradients of {function.names[which]} and {function.names[i]} are swapped."
-            yield cause, directions @ flat(parts)

@@ -1,20 +1,24 @@
-"""Judging claimed slopes along one direction, by finite differences with error bars.
+"""A claimed Jacobian beside finite differences, as products `weights @ J @ direction`.
 
-An estimate is Richardson's extrapolation of central differences at three steps, and its error bar
-is their disagreement plus round-off. No one step suits every function, so this starts from the
-likeliest, and tries wider and then narrower ones for as long as a claim is in doubt.
+For a small input or output these are unit vectors, which test every entry, and for a large one
+they are random. An estimate is Richardson's extrapolation of central differences at three steps.
+No one step suits every function, so this starts from the likeliest, and tries wider and then
+narrower ones for as long as a claim is in doubt.
 
 It shares no code with `estimate/`, so that `check` is a second opinion on `finite_difference`.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from extautograd.tools.checking.flat_function import ZERO_ROUNDINGS, FlatFunction
+from extautograd.tools.checking.flat_function import ZERO_ROUNDINGS, FlatFunction, random_entries
 
+ONE_BY_ONE = 64  # Up to this many real inputs, or outputs, are cheap enough to test one at a time.
+DIRECTIONS = 3  # Random ones for a larger input. Faults may cancel along one, but hardly along all.
 SHRINK = 2.3  # Between an estimate's three steps. Not a power of 2, whose roundings would repeat.
 STEP_RATIO = 12  # Between estimates. Each spans a factor of 5, so closer ones add little.
 MOST_STEPS = 8  # Estimates in one sweep, which bounds the calls of fn.
@@ -27,71 +31,105 @@ STEADY = 0.1  # At a kink, the gap between the one-sided slopes varies by less w
 
 
 class Estimate(NamedTuple):
-    """Slopes measured at one step. Each tensor has an entry for each weighting of the outputs."""
+    """Slopes measured at one step. Each tensor is `(directions, rows of weights)`."""
 
     slope: Tensor
-    error: Tensor  # The slope's error bar.
+    error: Tensor  # The disagreement of the three steps, plus round-off.
+    step: Tensor
     converged: Tensor  # Whether the three steps agreed, so that the error bar means something.
     has_kink: Tensor  # Whether the two sides disagreed, by the same amount at every step.
     unchanged: Tensor  # Whether the narrowest step left the output exactly as it was.
 
-    @property
-    def resolved(self) -> Tensor:
-        return self.error <= RESOLVED * self.slope.abs()
 
-
-class DirectionCheck:
-    """The slopes of `weights @ f(x + step * direction)` at step 0, beside the slopes claimed."""
+class Comparison:
+    """The slopes `claimed` by backward, or by `jvp` if given, and the `best` estimate of each."""
 
     def __init__(
         self,
         function: FlatFunction,
-        weights: Tensor,
-        direction: Tensor,
-        claimed: Tensor,
-        other_slopes: Tensor,
-        sensitivity: Tensor,
+        directions: Tensor | None = None,
+        jvp: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """`sensitivity` is `|gradient * x|`, by which the rounding of x reaches the outputs."""
-        self.function, self.weights, self.direction = function, weights, direction
-        # Each tensor from here on has an entry for each row of `weights`.
-        self.claimed = claimed
-        self.other_slopes = other_slopes  # The size of the slopes along other directions.
-        self.output_size = (weights * function.y).norm(dim=1)
-        cancelled = function.cancelled * weights.norm(dim=1)
+        self.function, self.jvp, one_by_one = function, jvp, 0 if jvp else ONE_BY_ONE
+        self.directions = _directions(function, one_by_one) if directions is None else directions
+        self.lengths = self.directions.abs().amax(1, keepdim=True)
+        self.weights = _weights(function, one_by_one)  # Each row is an incoming gradient.
+        # `others` is the size of a row's other slopes; by `sensitivity`, x's rounding reaches it.
+        if jvp:
+            terms = torch.stack([self.weights * jvp(direction) for direction in self.directions])
+            self.claimed = terms.sum(2)
+            self.others = sensitivity = terms.norm(dim=2).nan_to_num(0, 0)
+        else:
+            self.gradients = torch.stack([function.gradient(row) for row in self.weights])
+            finite = self.gradients.nan_to_num(0, 0, 0)
+            self.claimed = self.directions @ finite.T
+            sensitivity = (finite * function.scales).norm(dim=1)
+            # Whether the inputs share a unit is unknown, so take the smaller of the two readings.
+            alone = torch.minimum(sensitivity, finite.norm(dim=1) * self.lengths)
+            mixed = torch.stack([(finite * d).norm(dim=1) for d in self.directions])
+            self.others = mixed.where(self.directions.count_nonzero(1)[:, None] > 1, alone)
+        self.output_size = (self.weights * function.y).norm(dim=1)
+        cancelled = function.cancelled * self.weights.norm(dim=1)
         self.noise = function.eps * (self.output_size + sensitivity + cancelled)  # Of one value.
         self.zero_error = ZERO_ROUNDINGS * function.eps * sensitivity.max()  # Of a claimed zero.
         self.backward_share = max(BACKWARD_SHARE, function.eps**0.5)
+        self.best, steps_disagree = self._search()
+        self.confirmed = self._confirms(self.best)
+        self.refuted = ~self.admits(self.claimed, self.best) & self.best.converged & ~steps_disagree
+        self.misses = (self.claimed - self.best.slope).abs().nan_to_num(math.inf)
+        self.misses[~self.refuted] = 0
+
+    def admits(self, claimed: Tensor, found: Estimate) -> Tensor:
+        of_backward = self.backward_share * (found.slope.abs() + SPILL * self.others)
+        tolerance = ERROR_BARS * found.error + of_backward + self.zero_error * found.unchanged
+        return (claimed - found.slope).abs() <= tolerance
+
+    def _confirms(self, found: Estimate) -> Tensor:
+        """Agreement counts only if the error bar is small beside the slopes, or the output."""
+        small = found.error <= RESOLVED * torch.maximum(found.slope.abs(), self.others)
+        negligible = self.backward_share * (self.output_size + 1) * self.lengths.clamp(max=1)
+        flat = (found.error <= negligible) & ~found.has_kink
+        zero = found.unchanged & (self.claimed == 0)
+        return self.admits(self.claimed, found) & (small | flat | zero)
+
+    def _search(self) -> tuple[Estimate, Tensor]:
+        """The best estimates, and where a wider step contradicts them and sides with the claim."""
         # eps^(1/3) balances round-off against truncation. The three steps lie around it.
-        self.first_step = min(4 * function.eps ** (1 / 3), WIDEST)
-        self.best = self.estimate(self.first_step)
-        self.step = self.first_step  # The step behind the last row of `best`.
-        # Whether the claim holds at wide steps and not at narrow ones.
-        self.quantised = torch.zeros_like(self.best.converged)
-        self._search()
+        first = torch.full_like(self.lengths, min(4 * self.function.eps ** (1 / 3), WIDEST))
+        widest = torch.full_like(first, WIDEST)
+        best = self._estimate(first, settled=torch.zeros_like(self.claimed, dtype=torch.bool))
+        tried = [best]
+        sharp = self.backward_share * torch.maximum(self.claimed.abs(), self.others)
+        # Wider steps lower the round-off. Beyond x, a formula may no longer cancel.
+        for step in _steps(first, widest) + _steps(widest, widest / self.lengths.clamp(max=1)):
+            final = (best.error <= sharp) | (best.unchanged & (self.claimed == 0)) | (step > WIDEST)
+            tried.append(new := self._estimate(step, self._confirms(best) & final))
+            best = _choose(new.converged & (~best.converged | (new.error < best.error)), new, best)
+        # Narrower ones get clear of a kink or a fast wave, unless they are rounded away.
+        for step in _steps(first, ZERO_ROUNDINGS * self.function.eps):
+            new = self._estimate(step, self._confirms(best))
+            measured = new.converged & ~(new.unchanged & best.error.isfinite())
+            best = _choose((measured & ~best.converged) | self._overturns(new, best), new, best)
+        return best, torch.stack([self._overturns(wide, best, True) for wide in tried]).any(0)
 
-    @property
-    def tolerance(self) -> Tensor:
-        return self._tolerance(self.best)
+    def _overturns(self, new: Estimate, old: Estimate, wide: bool = False) -> Tensor:
+        """Whether `new` contradicts `old`, and is precise enough to support the claim."""
+        gap = (new.slope - old.slope).abs()
+        precise = new.error <= RESOLVED * new.slope.abs()
+        if (
+            wide
+        ):  # Even where it cannot resolve a small claim, it tells that from a rounding's slope.
+            precise |= (new.error <= RESOLVED**2 * gap) & (self.claimed != 0)
+        differs = gap > ERROR_BARS * (new.error + old.error)
+        return differs & precise & self.admits(self.claimed, new)
 
-    @property
-    def confirmed(self) -> Tensor:
-        return self._confirms(self.best)
-
-    @property
-    def refuted(self) -> Tensor:
-        return ~self._admits(self.best) & self.best.converged & ~self.quantised
-
-    @property
-    def misses(self) -> Tensor:
-        """How far off each refuted claim is, and 0 for the others."""
-        return (self.claimed - self.best.slope).abs().nan_to_num(math.inf).where(self.refuted, 0)
-
-    def estimate(self, step: float) -> Estimate:
-        steps = torch.tensor([[step], [step / SHRINK], [step / SHRINK**2]], dtype=torch.float64)
-        ahead, behind = (
-            torch.stack([self.change(s * h) for h in steps[:, 0].tolist()]) for s in (1, -1)
-        )
+    def _estimate(self, step: Tensor, settled: Tensor) -> Estimate:
+        """At a step for each direction. One whose rows are all `settled` is spared, and gets NaN."""
+        steps, change = torch.stack([step, step / SHRINK, step / SHRINK**2]), self.function.change
+        ahead, behind = torch.full((2, 3, *self.claimed.shape), math.nan, dtype=torch.float64)
+        for i in (~settled).any(1).nonzero()[:, 0]:
+            for k, move in enumerate(steps[:, i] * self.directions[i]):
+                ahead[k, i], behind[k, i] = (self.weights @ change(m) for m in (move, -move))
         # The mean of the two one-sided slopes, and the gap between them.
         central, gap = (ahead - behind) / (2 * steps), (ahead + behind) / steps
         # Richardson's extrapolation of both to a step of 0. Where f is smooth, the gap vanishes.
@@ -99,69 +137,42 @@ class DirectionCheck:
         gaps = gap[1:] + (gap[1:] - gap[:-1]) / (SHRINK - 1)
         rounding = self.noise / steps[-1]
         spread = (slopes[0] - slopes[1]).abs() + gaps.abs().amax(0) / 2
-        spread = spread.nan_to_num(math.inf, math.inf)
         agree = (spread <= RESOLVED * slopes[1].abs()) | (spread <= ERROR_BARS * rounding)
         kink = ((gaps[0] - gaps[1]).abs() < STEADY * gaps[1].abs()) & ~agree
         unchanged = (ahead[-1] == 0) & (behind[-1] == 0)
-        return Estimate(slopes[1], spread + rounding, agree & spread.isfinite(), kink, unchanged)
-
-    def change(self, step: float, direction: Tensor | None = None) -> Tensor:
-        x = self.function.x + step * (self.direction if direction is None else direction)
-        try:
-            return self.weights @ (self.function.value(x) - self.function.y)
-        except Exception:  # Outside fn's domain, where another step may not be.
-            return torch.full_like(self.claimed, math.nan)
-
-    def _search(self) -> None:
-        """Wider steps lower the round-off. Narrower ones get clear of a kink or a fast wave."""
-        reach = WIDEST * max(1.0, 1 / self.direction.abs().max().item())
-        for step in sorted({*_steps(self.first_step, WIDEST), *_steps(WIDEST, reach)}):
-            scale = torch.maximum(self.claimed.abs(), self.other_slopes)
-            sharp = self.best.error <= self.backward_share * scale
-            if (self.confirmed & (sharp | (self.best.unchanged & (self.claimed == 0)))).all():
-                return
-            # A refuted claim goes on to steps beyond x, where a formula may no longer cancel.
-            if step > WIDEST and self.confirmed.all():
-                break
-            new = self.estimate(step)
-            self.quantised |= self._overturns(new)
-            better = ~self.best.converged | (new.error < self.best.error)
-            self._keep(new.converged & better, new, step)
-        for step in _steps(self.first_step, ZERO_ROUNDINGS * self.function.eps):
-            if self.confirmed.all():
-                return
-            new = self.estimate(step)
-            # A narrow step that changes nothing has been rounded away, and has measured nothing.
-            measured = new.converged & ~(new.unchanged & self.best.error.isfinite())
-            self._keep((measured & ~self.best.converged) | self._overturns(new), new, step)
-
-    def _keep(self, better: Tensor, new: Estimate, step: float) -> None:
-        pairs = zip(new, self.best, strict=True)
-        self.best = Estimate(*(torch.where(better, *pair) for pair in pairs))
-        self.step = step if better[-1] else self.step
-
-    def _overturns(self, new: Estimate) -> Tensor:
-        """Whether `new` contradicts the best estimate so far, and supports the claim."""
-        differs = (new.slope - self.best.slope).abs() > ERROR_BARS * (new.error + self.best.error)
-        return differs & self._confirms(new) & new.resolved
-
-    def _admits(self, found: Estimate) -> Tensor:
-        return (self.claimed - found.slope).abs() <= self._tolerance(found)
-
-    def _tolerance(self, found: Estimate) -> Tensor:
-        of_backward = self.backward_share * (found.slope.abs() + SPILL * self.other_slopes)
-        return ERROR_BARS * found.error + of_backward + self.zero_error * found.unchanged
-
-    def _confirms(self, found: Estimate) -> Tensor:
-        """Agreement counts only if the error bar is small beside the slopes, or the output."""
-        small = found.error <= RESOLVED * torch.maximum(found.slope.abs(), self.other_slopes)
-        length = self.direction.abs().max().clamp(max=1)
-        negligible = found.error <= self.backward_share * (self.output_size + 1) * length
-        flat = (negligible & ~found.has_kink) | (found.unchanged & (self.claimed == 0))
-        return self._admits(found) & (small | flat)
+        error = (spread + rounding).nan_to_num(math.inf, math.inf)
+        return Estimate(slopes[1], error, step, agree & error.isfinite(), kink, unchanged)
 
 
-def _steps(start: float, end: float) -> list[float]:
+def _choose(better: Tensor, new: Estimate, old: Estimate) -> Estimate:
+    return Estimate(*(torch.where(better, *pair) for pair in zip(new, old, strict=True)))
+
+
+def _steps(start: Tensor, end: Tensor | float) -> list[Tensor]:
     """Steps from just after `start` to `end`, evenly spaced in their logarithm."""
-    count = min(MOST_STEPS, math.ceil(abs(math.log(end / start)) / math.log(STEP_RATIO)))
-    return [start * (end / start) ** (i / count) for i in range(1, count + 1)]
+    count = min(MOST_STEPS, math.ceil((end / start).log().abs().max() / math.log(STEP_RATIO)))
+    return [start ** (1 - i / count) * end ** (i / count) for i in range(1, count + 1)]
+
+
+def _directions(function: FlatFunction, one_by_one: int) -> Tensor:
+    """Each moves one input only, so that a fault can be put down to that input."""
+    blocks = [
+        torch.eye(n).double() if n <= one_by_one else random_entries(DIRECTIONS, n, seed=2)
+        for n in (own.stop - own.start for own in function.columns)
+    ]
+    return torch.block_diag(*blocks) * function.scales
+
+
+def _weights(function: FlatFunction, one_by_one: int) -> Tensor:
+    """Unit vectors if there are few outputs, and last the random incoming gradient."""
+    rows = torch.stack([random_entries(len(function.y), seed=1), function.grad_y])
+    size = function.y.abs()
+    if len(size) <= one_by_one:
+        return torch.cat([torch.eye(len(size)), rows[1:]])
+    # One row divides each output by its size, or a fault in a small one would hide behind a
+    # large one. Outputs below `floor` may be mere round-off, which must not be magnified.
+    in_float64 = function.eps == torch.finfo(torch.float64).eps
+    floor = size.max() * function.eps ** (3 / 4) if in_float64 else size.mean() / 10
+    if floor > 0:
+        rows[0] *= floor / size.where(size > floor, size.max())
+    return rows

@@ -1,10 +1,11 @@
 """The function under test, as a map from one real vector `x` to another, `y`.
 
 Every call gets fresh copies, so a function that writes into its input, or whose backward runs only
-once, spoils nothing. Hooks record what the backward of each Function was sent and what it returned.
+once, spoils nothing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,9 @@ import torch
 from torch import Tensor
 
 from extautograd.core.arrays import is_variable, to_array
-from extautograd.core.call import name_of_position
+from extautograd.core.call import argument_names, bind, flatten_call
 from extautograd.core.flat import Flattening
-from extautograd.tools.graph import is_custom, nodes, tensors_in
+from extautograd.tools.graph import is_custom, nodes, tensors_in, vjp
 
 Copier = Callable[[Tensor], Tensor]
 # Terms that cancel leave up to this many times eps of their size in a result that should be 0.
@@ -36,60 +37,99 @@ def unflat(vector: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
     return [torch.from_numpy(a.copy()).to(like) for a, like in zip(arrays, likes, strict=True)]
 
 
+def random_entries(*shape: int, seed: int) -> Tensor:
+    """Random numbers of size 0.5 to 1 and either sign, so that none hides its element."""
+    uniform = torch.rand(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    return torch.where(uniform < 0.5, uniform - 1, uniform)
+
+
 def contiguous_copy(tensor: Tensor) -> Tensor:
     dense = tensor.layout == torch.strided
     return tensor.clone(memory_format=torch.contiguous_format) if dense else tensor
 
 
-class FlatFunction:
-    """`fn` at `args`, varied in the arguments at `positions`."""
+def zeros_for_none(found: Sequence[Tensor | None], likes: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.zeros_like(x) if d is None else d for d, x in zip(found, likes, strict=True)]
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        args: Sequence[Any],
-        positions: Sequence[int],
-        names: Sequence[str] = (),
-    ) -> None:
-        self.fn, self.positions = fn, positions
-        self.args = [arg.detach() if isinstance(arg, Tensor) else arg for arg in args]
-        forward = getattr(fn, "forward", fn)
-        self.names = list(names) or [name_of_position(forward, i) for i in positions]
-        self.inputs = [self.args[i] for i in positions]  # The tensors that vary,
-        self.x = flat(self.inputs)  # and their values as one vector.
-        self.columns = Flattening(self.inputs).columns  # The slice of x that each input takes.
-        self.outputs = [y.detach().clone() for y in self.record().outputs]  # The floating ones,
-        self.y = flat(self.outputs)  # and their values as one vector.
-        self.cancelled = 0.0  # The size of terms that may have cancelled within each output.
-        count = len(self.outputs)
+
+def flatten_function(fn: Any, args: Sequence[Any]) -> "FlatFunction":
+    """`fn` as a function of the tensors that require a gradient, or else of all finite ones."""
+    tensors, form = flatten_call(args, {})
+    floating = [x for x in tensors_in(args) if is_variable(x) and x.numel()]
+    finite = [x for x in floating if not x.isinf().any()]  # Infinities mark a mask.
+    chosen = set([x for x in floating if x.requires_grad] or finite or floating)
+    if not chosen or not chosen <= set(tensors):
+        raise ValueError(
+            "check needs real or complex tensors with elements, as arguments or in plain dicts, "
+            "lists, tuples or dataclasses."
+        )
+    varied = [i for i, x in enumerate(tensors) if x in chosen]
+
+    def call(*inputs: Tensor) -> Any:
+        given = dict(zip(varied, inputs, strict=True))
+        return bind(fn, form)(*(given.get(i, x.detach().clone()) for i, x in enumerate(tensors)))
+
+    names = [argument_names(getattr(fn, "forward", fn), form, form.paths[i])[0] for i in varied]
+    return FlatFunction(call, [tensors[i].detach() for i in varied], names)
+
+
+class FlatFunction:
+    """`fn` at the tensors `inputs`, which messages call `names`."""
+
+    def __init__(self, fn: Callable[..., Any], inputs: list[Tensor], names: list[str]) -> None:
+        self.fn, self.inputs, self.names, self.x = fn, inputs, names, flat(inputs)
+        self.columns = Flattening(inputs).columns  # The slice of x that each input takes.
+        self.scales = torch.cat([_scales(tensor) for tensor in inputs])
+        self.outputs = [y.detach().clone() for y in ForwardPass(self).outputs]
+        self.y, count = flat(self.outputs), len(self.outputs)
         self.output_names = [f"outputs[{i}]" for i in range(count)] if count != 1 else ["output"]
-        self.eps = max(torch.finfo(t.dtype).eps for t in (*self.inputs, *self.outputs))
-        self.same_share = max(SAME_SHARE, self.eps**0.5)
+        self.eps = max(torch.finfo(t.dtype).eps for t in (*inputs, *self.outputs))
+        self.cancelled = 0.0  # The size of terms that may have cancelled within each output.
+        # One random move of x, and one random incoming gradient.
+        self.direction = random_entries(len(self.x), seed=3) * self.scales
+        self.grad_y = random_entries(len(self.y), seed=4)
+
+    def like(self, fn: Callable[..., Any]) -> "FlatFunction":
+        """Another function of the same inputs."""
+        return FlatFunction(fn, self.inputs, self.names)
 
     def call(self, *inputs: Tensor) -> list[Tensor]:
-        """The floating outputs, with these tensors as the arguments that vary."""
-        args = [arg.clone() if isinstance(arg, Tensor) else arg for arg in self.args]
-        for position, tensor in zip(self.positions, inputs, strict=True):
-            args[position] = tensor
-        result = self.fn(*args)
+        """The floating outputs."""
+        result = self.fn(*inputs)
         if isinstance(result, float | np.floating | np.ndarray):  # It has left torch altogether.
             result = torch.tensor(np.asarray(result))
         return [y for y in tensors_in(result) if is_variable(y)]
 
-    def record(self, x: Tensor | None = None, copy: Copier = contiguous_copy) -> "ForwardPass":
-        return ForwardPass(self, self.x if x is None else x, copy)
+    def change(self, move: Tensor) -> Tensor:
+        """How y changes when x moves. Recorded, since fn may itself take a gradient."""
+        try:
+            return flat(ForwardPass(self, self.x + move).outputs) - self.y
+        except Exception:  # Outside fn's domain, where another step may not be.
+            return self.y * torch.nan
 
-    def value(self, x: Tensor) -> Tensor:
-        # Recorded, since fn may itself take a gradient, as the test of second derivatives does.
-        return flat(self.record(x).outputs)
+    @property
+    def nearby(self) -> Tensor:
+        """A second point, if fn accepts it."""
+        return self.x * NEARBY if self.change(self.x * (NEARBY - 1)).isfinite().all() else self.x
 
-    def gradient(self, grad_y: Tensor) -> Tensor:
+    def gradient(self, grad_y: Tensor | None = None) -> Tensor:
         """What backward returns when `grad_y` comes in."""
-        return self.record().backward(grad_y)
+        return ForwardPass(self).backward(grad_y)
 
     def gradient_scale(self) -> float:
         """A rough size for the terms of a gradient, known even where they cancel."""
         return (self.y.abs().max() / self.x.abs().max().clamp(min=1)).item()
+
+    def misses(self, want: Tensor, got: Tensor, share: float = SAME_SHARE) -> Iterator[str]:
+        """The worst entry, if `got` is not `want`. That is `self.y`, or else a gradient."""
+        # A result that is all round-off, such as the gradient of a softmax's sum, proves nothing.
+        zero = 0 if want is self.y else ZERO_ROUNDINGS * self.eps * self.gradient_scale()
+        gaps = (got - want).abs().nan_to_num(torch.inf)
+        if gaps[i := int(gaps.argmax())] > max(share, self.eps**0.5) * want.abs().max() + zero:
+            what = (
+                self.output_name(i) if want is self.y else f"the gradient of {self.input_name(i)}"
+            )
+            yield f"{what} should be {want[i]:.4g}, and is {got[i] + 0:.4g}."
 
     def input_name(self, index: int) -> str:
         return Flattening(self.inputs).element(self.names, index)
@@ -99,64 +139,30 @@ class FlatFunction:
 
 
 class ForwardPass:
-    """One recorded call, and what its backward was seen to do."""
+    """One recorded call, whose inputs are laid out by `copy`."""
 
-    def __init__(self, function: FlatFunction, x: Tensor, copy: Copier) -> None:
-        self.leaves = [leaf.requires_grad_() for leaf in unflat(x, function.inputs)]
-        self.inputs = [copy(leaf) for leaf in self.leaves]  # Not leaves, so fn may work in place.
-        self.input_nodes = [tensor.grad_fn for tensor in self.inputs]  # From before the call.
-        self.outputs = function.call(*self.inputs)
-        self.reached: list[bool] = []  # For each input, whether backward gave it a gradient.
-        self.returned_none: list[str] = []  # The nodes that did so where a gradient was needed.
-        # The nodes that wrote into their incoming gradient, with its values before and after.
-        self.overwrote: list[tuple[str, Tensor, Tensor]] = []
-        self.calls: list[tuple[Any, Any, Any]] = []  # Each node, what it was sent, and its results.
+    def __init__(
+        self, f: FlatFunction, x: Tensor | None = None, copy: Copier = contiguous_copy
+    ) -> None:
+        self.function = f
+        self.leaves = [leaf.requires_grad_() for leaf in unflat(f.x if x is None else x, f.inputs)]
+        self.outputs = f.call(*map(copy, self.leaves))  # Not leaves, so fn may work in place.
 
-    def backward(self, grad_y: Tensor, copy: Copier = contiguous_copy) -> Tensor:
+    def backward(self, grad_y: Tensor | None = None, copy: Copier = contiguous_copy) -> Tensor:
         """The flat gradient. Each Function gets its incoming gradient as `copy` lays it out."""
-        custom = filter(is_custom, nodes(self.outputs))
-        hooks = [hook for node in custom for hook in self._watch(node, copy)]
-        try:
-            found = vjp(self.outputs, self.leaves, unflat(grad_y, self.outputs), create_graph=False)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        self.reached = [grad is not None for grad in found]
-        return flat(zeros_for_none(found, self.leaves))
 
-    def _watch(self, node: Any, copy: Copier) -> list[Any]:
-        name, needed = node.name(), [parent is not None for parent, _ in node.next_functions]
-        sent: list[tuple[Tensor, Tensor]] = []  # Each incoming gradient, and its first values.
+        def send(grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+            return tuple(None if grad is None else copy(grad) for grad in grads)
 
-        def before(grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-            copies = tuple(None if grad is None else copy(grad) for grad in grads)
-            sent.extend((grad, flat([grad])) for grad in copies if grad is not None)
-            return copies
-
-        def after(results: Sequence[Tensor | None], grads: Any) -> None:
-            self.calls.append((node, grads, results))
-            if any(need and result is None for need, result in zip(needed, results, strict=True)):
-                self.returned_none.append(name)
-            for grad, old in sent:
-                if not torch.equal(old.nan_to_num(), (new := flat([grad])).nan_to_num()):
-                    self.overwrote.append((name, old, new))
-
-        return [node.register_prehook(before), node.register_hook(after)]
+        grads = unflat(self.function.grad_y if grad_y is None else grad_y, self.outputs)
+        with ExitStack() as hooks:
+            for node in filter(is_custom, nodes(self.outputs)):
+                hooks.enter_context(node.register_prehook(send))
+            return flat(zeros_for_none(vjp(self.outputs, self.leaves, grads, False), self.leaves))
 
 
-def vjp(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], grads: Sequence[Tensor], create_graph: bool
-) -> Sequence[Tensor | None]:
-    """Gradients, with None for an input that no output reaches. Leaves every `.grad` alone."""
-    pairs = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if y.requires_grad]
-    if not pairs:
-        return [None] * len(inputs)
-    ys, sent = zip(*pairs, strict=True)
-    # Retained, since fn may use a tensor whose graph belongs to the caller.
-    return torch.autograd.grad(
-        ys, inputs, sent, retain_graph=True, create_graph=create_graph, allow_unused=True
-    )
-
-
-def zeros_for_none(found: Sequence[Tensor | None], likes: Sequence[Tensor]) -> list[Tensor]:
-    return [torch.zeros_like(x) if d is None else d for d, x in zip(found, likes, strict=True)]
+def _scales(tensor: Tensor) -> Tensor:
+    """The scale on which to move each entry: its own size, or for a zero, its tensor's."""
+    size = flat([tensor.abs()]).repeat_interleave(1 + tensor.is_complex())
+    usable = size > torch.finfo(tensor.dtype).tiny
+    return torch.where(usable, size, size[usable].median() if usable.any() else 1.0)

@@ -10,11 +10,18 @@ RIGHT, WRONG, REFUSED, CANNOT_JUDGE = "right", "wrong", "refused", "cannot judge
 _COLOURS = {RIGHT: "#0072B2", WRONG: "#D55E00"}
 _WIDTH = 100  # Characters in a line of the text table.
 _LONGEST_ERROR = 400  # Characters. Some of torch's messages fill a screen.
-# What torch says at length when a Function lacks a method, and the same in short.
-_MISSING = {
-    "implement the jvp function": "A Function has no jvp method.",
-    "override the setup_context": "A Function has no setup_context method, which torch.func needs.",
-    "does not have vmap support": "A Function has no vmap method.",
+_MALFORMED = WRONG, "{}. Return one gradient for each input, in their order and of their shapes."
+# Words in torch's errors, and the row for each. Any other error is quoted as a refusal.
+_KNOWN_ERRORS = {
+    "implement the jvp function": (REFUSED, "A Function has no jvp method."),
+    "override the setup_context": (
+        REFUSED,
+        "A Function has no setup_context method, which torch.func needs.",
+    ),
+    "does not have vmap support": (REFUSED, "A Function has no vmap method."),
+    "invalid gradient": _MALFORMED,
+    "incorrect number of gradients": _MALFORMED,
+    "was not a Variable": _MALFORMED,
 }
 
 
@@ -27,10 +34,10 @@ class Row(Stored, kind="row"):
     error: Exception | None = field(default=None, compare=False, repr=False)
 
     @classmethod
-    def refusal(cls, error: Exception) -> "Row":
-        for words, detail in _MISSING.items():
+    def raised(cls, error: Exception) -> "Row":
+        for words, (verdict, detail) in _KNOWN_ERRORS.items():
             if words in str(error):
-                return cls(REFUSED, detail, error)
+                return cls(verdict, detail.format(error), error)
         message = textwrap.shorten(str(error), _LONGEST_ERROR, placeholder=" ...")
         return cls(REFUSED, f"{type(error).__name__}: {message}", error)
 
@@ -44,11 +51,13 @@ class Report(Stored, kind="report"):
     forward: Row
     vmap: Row
     order: int
+    checkpoint: Row | None = None  # A fifth row, only if backward raises under checkpointing.
 
     @property
     def ok(self) -> bool:
-        """Whether the derivatives up to `order` were seen to be right."""
-        return all(row.verdict == RIGHT for row in (self.first, self.second)[: self.order])
+        """Whether the derivatives up to `order` were seen to be right, checkpointed too."""
+        rows = (self.first, self.second)[: self.order]
+        return all(row.verdict == RIGHT for row in rows) and self.checkpoint is None
 
     def assert_ok(self) -> None:
         """Raise an AssertionError that holds the table, unless `.ok`."""
@@ -69,19 +78,16 @@ class Report(Stored, kind="report"):
 
     def _repr_html_(self) -> str:
         cell = '<td style="text-align:left;vertical-align:top;{}">{}</td>'.format
-        rows = [
-            cell("white-space:nowrap", title)
-            + cell(f"font-weight:bold;color:{_COLOURS.get(row.verdict, 'inherit')}", row.verdict)
+        rows = []
+        for title, row in self._rows():
+            colour = f"font-weight:bold;color:{_COLOURS.get(row.verdict, 'inherit')}"
             # Jupyter typesets $...$ everywhere but in <code>.
-            + cell(
-                "",
-                f'<code style="white-space:pre-wrap">{html.escape(row.detail)}</code>'
-                * bool(row.detail),
-            )
-            for title, row in self._rows()
-        ]
-        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+            code = f'<code style="white-space:pre-wrap">{html.escape(row.detail)}</code>'
+            cells = cell("white-space:nowrap", title), cell(colour, row.verdict)
+            rows.append(f"<tr>{''.join(cells)}{cell('', code if row.detail else '')}</tr>")
+        return f"<table>{''.join(rows)}</table>"
 
     def _rows(self) -> list[tuple[str, Row]]:
-        titles = "first derivatives", "second derivatives", "forward mode", "vmap"
-        return list(zip(titles, (self.first, self.second, self.forward, self.vmap), strict=True))
+        titles = "first derivatives", "second derivatives", "forward mode", "vmap", "checkpointing"
+        rows = self.first, self.second, self.forward, self.vmap, self.checkpoint
+        return [(title, row) for title, row in zip(titles, rows, strict=True) if row]
