@@ -87,3 +87,21 @@ def uncompiled(fn: Callable[P, R]) -> Callable[P, R]:
         return (guarded() if "torch._dynamo" in sys.modules else fn)(*args, **keywords)
 
     return run
+
+
+def nodes_made() -> int:
+    """A count that rises whenever this thread records a node."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def lacks_backward(operator: Any) -> bool:
+    """Whether this is a `torch.library.custom_op` for which no backward was registered."""
+    found = torch._library.custom_ops.OPDEFS.get("::".join(str(operator).split(".")[:2]))
+    return found is not None and found._backward_fn is None
+
+
+def saved_by(node: Any) -> dict[str, Any]:
+    """A node's saved tensors by name, still packed. Unpacking them would rerun a checkpoint."""
+    return {
+        n[len("_raw_saved_") :]: getattr(node, n) for n in dir(node) if n.startswith("_raw_saved_")
+    }

@@ -11,19 +11,21 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import product
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from extautograd.core.arrays import require_tensor
 from extautograd.tools.graph import vjp
-from extautograd.tools.state import round_off, same, undisturbed
+from extautograd.tools.state import undisturbed
 
 TensorFunction = Callable[[Tensor], Tensor]
 # Directions are sent in blocks. A block and its results hold at most this many numbers, which is
 # enough for full speed and leaves room for what fn computes on the way.
 BLOCK = 2**23
+ROUNDINGS = 32  # Two routes to one number may differ by this many before it is worth a look.
 _INTERACT = (
     "The samples interact: {}. Put BatchNorm in eval mode, and take no mean over the batch. If "
     "samples interact along a later axis only, lower batch_dims."
@@ -52,7 +54,7 @@ def batch_jacobian(
             [0., 8.]])
     """
     _validate(x, batch_dims, chunk_size)
-    chunk = partial(_Chunk, partial(_evaluate, fn, batch_dims), batch_dims, create_graph)
+    chunk = partial(_Chunk, fn, batch_dims, create_graph)
     with undisturbed(fn):
         x = x if create_graph and x.requires_grad else x.detach().clone().requires_grad_()
         if chunk_size is None or chunk_size >= len(x):
@@ -61,8 +63,7 @@ def batch_jacobian(
         inner, wider = chunk(x[1 : chunk_size + 1]), chunk(x[: chunk_size + 2])
         result = _allocate((len(x), *wider.shape[1:]), wider.y)
         wider.jacobian()
-        eps = torch.finfo(inner.y.dtype).eps  # Another batch size may take another kernel.
-        if not same(wider.y[1 : chunk_size + 1], inner.y, share=eps**0.5):
+        if not _same(wider.y[1 : chunk_size + 1], inner.y):
             raise RuntimeError(_INTERACT.format("fn's output depends on the slice of x"))
         del inner, wider  # Their graphs are as large as a chunk's.
         for start in range(0, len(x), chunk_size):
@@ -74,42 +75,56 @@ class _Chunk:
     """`fn` at some samples. Inside, directions and Jacobians have one axis for all the samples."""
 
     def __init__(self, fn: TensorFunction, batch_dims: int, create_graph: bool, x: Tensor) -> None:
-        self.fn, self.x, self.y, self.create_graph = fn, x, fn(x), create_graph
-        self.batch, self.shape = x.shape[:batch_dims], (*self.y.shape, *x.shape[batch_dims:])
-        self.samples = math.prod(self.batch)
-        self.inputs, self.outputs = (math.prod(t.shape[batch_dims:]) for t in (x, self.y))
+        self.fn, self.x, self.create_graph, self.batch = fn, x, create_graph, x.shape[:batch_dims]
+        self.y = fn(x.clone())  # fn may work in place.
+        _require_real(self.y, "fn's output")
+        if self.y.shape[:batch_dims] != self.batch:
+            raise ValueError(
+                f"batch_dims={batch_dims} says that fn keeps the axes {tuple(self.batch)}, but it "
+                f"returned shape {tuple(self.y.shape)}. Return one result a sample."
+            )
+        self.shape, self.samples = (*self.y.shape, *x.shape[batch_dims:]), self.batch.numel()
+        self.inputs, self.outputs = x.shape[batch_dims:].numel(), self.y.shape[batch_dims:].numel()
 
     def jacobian(self) -> Tensor:
-        result = _allocate(self.shape, self.y)
-        if not result.numel():
+        if not (result := _allocate(self.shape, self.y)).numel():
             return result
-        if not same(self.y, self.fn(self.x)):
+        if not _same(self.y, self.fn(self.x.clone())):
             raise RuntimeError(
                 "fn is random: two calls on the same x differ, so it has no one Jacobian. Put "
                 "dropout in eval mode, or draw the random numbers once, outside fn."
             )
         try:
-            probe, reverse = _Probe(self.pull_back, self.batch, self.outputs, self.y), True
+            self._probe(forward=False)
         except NotImplementedError as refusal:  # No backward, but there may be a jvp.
             try:
-                probe, reverse = _Probe(self.push_forward, self.batch, self.inputs, self.x), False
+                self._probe(forward=True)
             except RuntimeError:
                 raise refusal from None
-        forward = self.inputs < self.outputs or not reverse
         # vmap is quick, but fn may refuse it, and a custom op's forward mode is silently zero.
         with suppress(RuntimeError, TypeError):
-            quick = torch.vmap(self.push_forward if forward else self.pull_back)
-            if probe.predicted_by(self._fill(result, quick, forward), reverse):
+            forward = self.forward or self.inputs < self.outputs
+            if self._predicts(self._fill(result, forward, torch.vmap)):
                 return result
-
-        def plain(block: Tensor) -> Tensor:
-            return torch.stack([probe.send(direction.contiguous()) for direction in block])
-
         # The probe's own method, so it differs only by round-off, unless samples interact.
-        probe.predicted_by(self._fill(result := result.detach(), plain, not reverse), reverse)
+        self._predicts(self._fill(result := result.detach(), self.forward, _in_turn))
         return result
 
-    def _fill(self, result: Tensor, send: TensorFunction, forward: bool) -> Tensor:
+    def _send(self, forward: bool, direction: Tensor) -> Tensor:
+        """Each sample's direction times its Jacobian, by forward or by reverse mode."""
+        if forward:
+            point, tangent = (self.x.contiguous(),), (direction.reshape(self.x.shape),)
+            found = torch.func.jvp(lambda x: self.fn(x.clone()), point, tangent)[1]
+        else:
+            (found,) = vjp([self.y], [self.x], [direction.reshape(self.y.shape)], self.create_graph)
+        if found is None:
+            raise RuntimeError(
+                "No gradient leads from fn's output back to x, so the Jacobian would be zero. "
+                "find_breaks(fn, x) shows where the graph is cut."
+            )
+        return found.reshape(self.samples, -1)
+
+    def _fill(self, result: Tensor, forward: bool, mapped: Callable[..., Any]) -> Tensor:
         """Send every sample each unit vector. Returns `result` as `(samples, outputs, inputs)`."""
         size, like = (self.inputs, self.x) if forward else (self.outputs, self.y)
         matrices = result.view(self.samples, self.outputs, self.inputs)
@@ -118,63 +133,61 @@ class _Chunk:
         for start in range(0, size, count):
             units = (index[start : start + count, None, None] == index).to(like.dtype)
             with torch.set_grad_enabled(self.create_graph):
-                found = send(units.expand(-1, self.samples, -1))
+                found = mapped(partial(self._send, forward))(units.expand(-1, self.samples, -1))
             matrices.movedim(2 if forward else 1, 0)[start : start + count] = found
         return matrices
 
-    def pull_back(self, grad: Tensor) -> Tensor:
-        (found,) = vjp([self.y], [self.x], [grad.reshape(self.y.shape)], self.create_graph)
-        if found is None:
-            raise RuntimeError(
-                "No gradient leads from fn's output back to x, so the Jacobian would be zero. "
-                "find_breaks(fn, x) shows where the graph is cut."
-            )
-        return found.reshape(self.samples, self.inputs)
-
-    def push_forward(self, tangent: Tensor) -> Tensor:
-        x, tangent = self.x.contiguous(), tangent.reshape(self.x.shape)
-        return torch.func.jvp(self.fn, (x,), (tangent,))[1].reshape(self.samples, self.outputs)
-
-
-class _Probe:
-    """One random direction, different for every sample, sent through the true derivative."""
-
-    def __init__(self, send: TensorFunction, batch: torch.Size, size: int, like: Tensor) -> None:
-        self.send, self.batch, generator = send, batch, torch.Generator().manual_seed(0)
-        # One direction, at a strength of its own for each sample, tells as much as a draw for each.
-        strengths, shared = (torch.randn(n, generator=generator) for n in (math.prod(batch), size))
+    def _probe(self, forward: bool) -> None:
+        """Send one random direction, at a strength of its own for each sample."""
+        size, like = (self.inputs, self.x) if forward else (self.outputs, self.y)
+        generator, self.forward = torch.Generator().manual_seed(0), forward
+        strengths, shared = (torch.randn(n, generator=generator) for n in (self.samples, size))
         self.direction = (strengths + strengths.sign()).to(like).outer(shared.to(like))
-        self.result = send(self.direction.clone()).detach()
-        self.sizes = self.result.abs().amax(1)
-        if not self.sizes.isfinite().all():
+        self.probed = self._send(forward, self.direction.clone()).detach()
+        self.sizes = self.probed.abs().amax(1)
+        if not (finite := self.sizes.isfinite()).all():
             raise RuntimeError(
-                f"The Jacobian of sample {self._first(~self.sizes.isfinite())} holds NaN or "
-                "infinity. Keep x where fn has a derivative; torch.autograd.detect_anomaly() "
-                "names the operation."
+                f"The Jacobian of sample {self._first(~finite)} holds NaN or infinity. Keep x "
+                "where fn has a derivative; torch.autograd.detect_anomaly() names the operation."
             )
 
-    def predicted_by(self, jacobians: Tensor, reverse: bool) -> bool:
-        """Raise if samples interact. Otherwise, say whether `jacobians` predict the result."""
-        matrices = jacobians.detach() if reverse else jacobians.detach().mT
+    def _predicts(self, jacobians: Tensor) -> bool:
+        """Raise if samples interact. Otherwise, say whether `jacobians` predict the probe."""
+        matrices = jacobians.detach().mT if self.forward else jacobians.detach()
         with torch.autocast(matrices.device.type, enabled=False):
             predicted = (self.direction[:, None].to(matrices) @ matrices)[:, 0]
-        misses = (predicted - self.result).abs_().amax(1)
-        eps = max(torch.finfo(t.dtype).eps for t in (self.direction, self.result))
+        misses = (predicted - self.probed).abs_().amax(1)
+        eps = max(torch.finfo(t.dtype).eps for t in (self.x, self.y))
         typical = self.sizes.clamp(min=self.sizes.median())  # One entry can be small by chance.
-        if (misses <= round_off(eps) * typical).all():
+        if (misses <= min(ROUNDINGS * eps, eps**0.5) * typical).all():
             return True
         # The exact test: samples that were sent nothing must get exactly nothing. Any two samples
         # differ in some bit of their index, so these splits separate every pair.
-        index = torch.arange(len(self.direction), device=self.direction.device)
-        for bit in range((len(index) - 1).bit_length()):
-            for sent in (index >> bit & 1 == 0, index >> bit & 1 == 1):
-                if (leaks := self.send(self.direction * sent[:, None]).ne(0).any(1) & ~sent).any():
-                    tied = f"sample {self._first(leaks)} is tied to others"
-                    raise RuntimeError(_INTERACT.format(tied))
+        index = torch.arange(self.samples, device=self.direction.device)
+        for bit, value in product(range((self.samples - 1).bit_length()), (0, 1)):
+            sent = index >> bit & 1 == value
+            leaks = self._send(self.forward, self.direction * sent[:, None]).ne(0).any(1) & ~sent
+            if leaks.any():
+                raise RuntimeError(
+                    _INTERACT.format(f"sample {self._first(leaks)} is tied to others")
+                )
         return bool((misses <= eps**0.5 * typical).all())
 
     def _first(self, samples: Tensor) -> list[int]:
-        return [int(i) for i in np.unravel_index(int(samples.int().argmax()), self.batch)]
+        return samples.view(self.batch).nonzero()[0].tolist()
+
+
+def _in_turn(send: TensorFunction) -> TensorFunction:
+    """What `torch.vmap` does, by plain calls."""
+    return lambda block: torch.stack([send(direction.contiguous()) for direction in block])
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    """Equal but for round-off, which a GPU or another batch size need not repeat."""
+    if a.shape != b.shape or torch.equal(a, b):
+        return a.shape == b.shape
+    allowed = a.detach().nan_to_num(0, 0, 0).abs().max().item() * torch.finfo(a.dtype).eps ** 0.5
+    return torch.allclose(a, b, rtol=0, atol=allowed, equal_nan=True)
 
 
 def _allocate(shape: tuple[int, ...], like: Tensor) -> Tensor:
@@ -190,17 +203,6 @@ def _allocate(shape: tuple[int, ...], like: Tensor) -> Tensor:
         "element alone, set batch_dims=x.ndim. For products with a Jacobian, use torch.func.jvp "
         "or vjp."
     )
-
-
-def _evaluate(fn: TensorFunction, batch_dims: int, x: Tensor) -> Tensor:
-    y = fn(x.clone())  # fn may work in place.
-    _require_real(y, "fn's output")
-    if y.shape[:batch_dims] != x.shape[:batch_dims]:
-        raise ValueError(
-            f"batch_dims={batch_dims} says that fn keeps the axes {tuple(x.shape[:batch_dims])}, "
-            f"but it returned shape {tuple(y.shape)}. Return one result a sample."
-        )
-    return y
 
 
 def _validate(x: Tensor, batch_dims: int, chunk_size: int | None) -> None:

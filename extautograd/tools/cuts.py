@@ -123,6 +123,8 @@ def recorded_operands(name: str, args: Any, kwargs: Any) -> list[Tensor]:
 
 def cut_by(func: Any, operands: Sequence[Tensor], result: Any) -> str | None:
     """The operation to blame, if `func` gave `result` and left no record of `operands`."""
+    if not operands:
+        return None
     name, results = name_of(func), tensors_in(result)
     returned = [x for x in operands if any(x is y for y in results)]
     if name in (*_SAMPLERS, "data"):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from extautograd.core.arrays import require_tensor
 from extautograd.core.torch_private import saved_by
 from extautograd.core.wrapping import as_tuple
-from extautograd.tools.graph import is_custom, leaf_of, nodes, parents
+from extautograd.tools.graph import is_custom, nodes, parents
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -81,8 +81,8 @@ def _names_by_id(names: Mapping[str, Any]) -> dict[int, str]:
 
 def _box(node: Any, known: Mapping[int, str]) -> tuple[str, str]:
     """A node's text and kind."""
-    if (leaf := leaf_of(node)) is not None:
-        lines, kind = [f"{known.get(id(leaf), 'leaf')} {_shape(leaf)}"], "leaf"
+    if node.name().endswith("::AccumulateGrad"):
+        lines, kind = [f"{known.get(id(node.variable), 'leaf')} {_shape(node.variable)}"], "leaf"
     else:
         name = re.sub(r"^torch::autograd::(CppNode<)?|>$", "", node.name())
         kind = "custom" if is_custom(node) else "torch"

@@ -13,6 +13,7 @@ from extautograd.core.call import argument_names, bind, flatten_call
 from extautograd.core.stored import Stored
 from extautograd.tools.cuts import Break
 from extautograd.tools.graph import node_of, nodes, tensors_in
+from extautograd.tools.source import Site
 from extautograd.tools.state import ignoring_warnings, module_of, parameters_of, undisturbed
 from extautograd.tools.watcher import Watcher
 
@@ -53,7 +54,8 @@ def find_breaks(fn: Callable[..., Any], *args: Any) -> Breaks:
     follow_all = module_of(fn) is None and not any(x.requires_grad for x in tensors_in(args))
     # torch advises detach() at some cuts, which is the opposite of the remedy.
     with undisturbed(fn), ignoring_warnings(r"(?s).*detach\(\)"):
-        given, wanted, watcher = list(tensors), [], Watcher(sys._getframe())
+        here = sys._getframe()
+        given, wanted, watcher, site = list(tensors), [], Watcher(here), Site(here, here)
         for i, (x, path) in enumerate(zip(tensors, form.paths, strict=True)):
             # A container may hold a model's parameters, for which a copy cannot stand in.
             if follow_all or len(path) == 1:
@@ -63,11 +65,11 @@ def find_breaks(fn: Callable[..., Any], *args: Any) -> Breaks:
                 )  # fn may work in place,
             if node := node_of(given[i]):  # which would give the tensor a new node.
                 wanted.append((argument_names(getattr(fn, "forward", fn), form, path)[1], node))
-        watcher.follow_memory(given, [])
+        watcher.follow_memory(given, site)
         with watcher.watching():
             result = bind(fn, form)(*given)
         outputs = tensors_in([result, getattr(result, "__dict__", None)])
-        watcher.follow_memory(outputs, [])
+        watcher.follow_memory(outputs, site)
         reached = set(nodes([*outputs, *watcher.roots]))
     wanted += [(name, node_of(p)) for name, p in parameters_of(fn)]  # A lazy module has them now.
     unreached = [name for name, node in wanted if node not in reached]
@@ -75,5 +77,5 @@ def find_breaks(fn: Callable[..., Any], *args: Any) -> Breaks:
         unreached = []
     found = list(dict.fromkeys(watcher.found.values()))
     if unreached and not found:
-        found = [Break.at(watcher.caller, "unreached")]
+        found = [Break.at(site.user, "unreached")]
     return Breaks(found, list(dict.fromkeys(unreached)))

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import get_gradient_edge
 from torch.distributions import Distribution
 
 from extautograd.core.structure import contents
@@ -32,21 +31,13 @@ def node_of(tensor: Tensor) -> Any:
     """The node that a gradient for `tensor` goes to, or None."""
     if tensor.grad_fn or not tensor.requires_grad:
         return tensor.grad_fn
-    try:
-        return get_gradient_edge(tensor).node
-    except (RuntimeError, AssertionError):  # It is sparse, or a view that was made under no_grad.
-        with torch.enable_grad():
-            return next(iter(parents(tensor.clone().grad_fn)), None)
+    with torch.enable_grad():  # A view that was made under no_grad leads nowhere.
+        return next(iter(parents(tensor.clone().grad_fn)), None)
 
 
 def parents(node: Any) -> list[Any]:
     """The nodes that made this one's inputs."""
     return [parent for parent, _ in node.next_functions if parent is not None]
-
-
-def leaf_of(node: Any) -> Tensor | None:
-    """The tensor whose `.grad` this node fills, if it is such a node."""
-    return node.variable if node.name().endswith("::AccumulateGrad") else None
 
 
 def is_custom(node: Any) -> bool:

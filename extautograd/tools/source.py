@@ -9,11 +9,11 @@ import linecache
 import re
 import sys
 import traceback
+from contextlib import suppress
 from functools import lru_cache
 from itertools import takewhile
 from types import FrameType
 
-Stack = list[FrameType]  # Innermost first.
 _LIBRARIES = {"torch", "numpy", "extautograd", "IPython", *sys.stdlib_module_names}
 # Modules that cut on purpose, and make up for it. So does this library, apart from the tools.
 _TRUSTED = re.compile(
@@ -33,58 +33,55 @@ def is_users(frame: FrameType) -> bool:
     return module_name(frame).partition(".")[0] not in _LIBRARIES
 
 
-def stack_from(frame: FrameType) -> Stack:
-    return [each for each, _ in traceback.walk_stack(frame)]
+class Site:
+    """Where a call was made: the stack from `frame` out to `base`, which began the search."""
 
+    def __init__(self, frame: FrameType | None, base: FrameType) -> None:
+        stack = [each for each, _ in traceback.walk_stack(frame)]
+        self.frames = list(takewhile(lambda each: each is not base, stack))
+        self.user = next(filter(is_users, stack), base)  # Beyond `base`, if fn itself is torch's.
+        between = list(takewhile(lambda each: not is_users(each), self.frames))
+        self.library = [each.f_code.co_name for each in between]  # Functions below the user's line.
+        self.trusted = any(_TRUSTED.match(module_name(each)) for each in between)
+        self.in_backward = any(each.f_code.co_name == "backward" for each in self.frames)
 
-def library_frames(stack: Stack) -> Stack:
-    """The frames between the user's line and the call."""
-    return list(takewhile(lambda frame: not is_users(frame), stack))
-
-
-def is_trusted(stack: Stack) -> bool:
-    return any(_TRUSTED.match(module_name(frame)) for frame in library_frames(stack))
-
-
-def place(filename: str) -> str:
-    """A notebook's name for the cell that `filename` stands for, or else `filename`."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    names_cells = shell and hasattr(shell.compile, "format_code_name")  # IPython 7 does not.
-    cell = shell.compile.format_code_name(filename) if shell and names_cells else None
-    return " ".join(cell) if cell else filename
-
-
-def is_printing(frame: FrameType) -> bool:
-    """Whether what the frame is evaluating goes to `print` or a logger, and nowhere else."""
-    at = inspect.getframeinfo(frame, context=0).positions
-    if at is None or at.lineno is None or at.col_offset is None:
-        return False
-    text = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-    around = [
-        node
-        for node in _destinations(text)
-        if (node.lineno, node.col_offset) <= (at.lineno, at.col_offset)
-        and (at.lineno, at.col_offset) < (node.end_lineno, node.end_col_offset)
-    ]
-    return bool(around) and isinstance(around[-1], ast.Call)
+    def only_prints(self) -> bool:
+        """Whether what the user's line is evaluating goes to `print` or a logger alone."""
+        if any(module_name(frame) == "logging" for frame in self.frames):
+            return True
+        at = inspect.getframeinfo(self.user, context=0).positions
+        if self.user not in self.frames or not at or at.col_offset is None:
+            return False
+        text = "".join(linecache.getlines(self.user.f_code.co_filename, self.user.f_globals))
+        start = at.lineno, at.col_offset
+        around = [
+            node
+            for node in _destinations(text)
+            if (node.lineno, node.col_offset) <= start < (node.end_lineno, node.end_col_offset)
+        ]
+        return bool(around) and isinstance(around[-1], ast.Call)
 
 
 @lru_cache(maxsize=32)
 def _destinations(text: str) -> list[ast.expr]:
     """Calls that print, and each `lambda` and `:=`, which pass a value on. Outermost first."""
     try:
-        nodes = ast.walk(ast.parse(text))
+        nodes = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.expr)]
     except SyntaxError:
         return []
-    return [
-        node
-        for node in nodes
-        if isinstance(node, ast.Lambda | ast.NamedExpr)
-        or (isinstance(node, ast.Call) and _prints(node))
-    ]
+    return [node for node in nodes if isinstance(node, ast.Lambda | ast.NamedExpr) or _prints(node)]
 
 
-def _prints(call: ast.Call) -> bool:
+def _prints(call: ast.expr) -> bool:
+    if not isinstance(call, ast.Call):
+        return False
     owner, _, name = ast.unparse(call.func).rpartition(".")
     files = {ast.unparse(word.value) for word in call.keywords if word.arg in ("file", "stream")}
     return owner in _SCREEN if name == "write" else name in _PRINTERS and files <= _SCREEN
+
+
+def place(filename: str) -> str:
+    """A notebook's name for the cell that `filename` stands for, or else `filename`."""
+    with suppress(KeyError, AttributeError, TypeError):  # No IPython, an old one, or no cell.
+        return " ".join(sys.modules["IPython"].get_ipython().compile.format_code_name(filename))
+    return filename

@@ -1,4 +1,4 @@
-"""Running a user's function: validating it, undoing its side effects, and comparing two calls."""
+"""Running a user's function: validating it, and undoing its side effects."""
 
 import random
 import threading
@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-ROUNDINGS = 32  # Two routes to one number may differ by this many before it is worth a look.
 
 
 def module_of(fn: object) -> nn.Module | None:
@@ -68,17 +66,3 @@ def ignoring_warnings(message: str = "") -> Iterator[None]:
         thread = None  # Other code may have copied the filter.
         with suppress(StopIteration, ValueError):  # Or may have removed it.
             warnings.filters.remove(next(f for f in warnings.filters if f[2] is category))  # type: ignore[attr-defined]
-
-
-def round_off(eps: float) -> float:
-    """The relative error that counts as round-off, capped for the sake of half precision."""
-    return min(ROUNDINGS * eps, eps**0.5)
-
-
-def same(a: Tensor, b: Tensor, share: float | None = None) -> bool:
-    """Whether two calls agree to a share of the result, or else to round-off, as on a GPU."""
-    if a.shape != b.shape or torch.equal(a, b):
-        return a.shape == b.shape
-    size = a.detach().nan_to_num(0, 0, 0).abs().max().item()
-    allowed = size * (share or round_off(torch.finfo(a.dtype).eps))
-    return torch.allclose(a, b, rtol=0, atol=allowed, equal_nan=True)

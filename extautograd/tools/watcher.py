@@ -10,7 +10,6 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import takewhile
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -24,15 +23,7 @@ from extautograd.core.torch_private import inside_function, nodes_made
 from extautograd.tools import cuts
 from extautograd.tools.cuts import Break
 from extautograd.tools.graph import tensors_in
-from extautograd.tools.source import (
-    Stack,
-    is_printing,
-    is_trusted,
-    is_users,
-    library_frames,
-    module_name,
-    stack_from,
-)
+from extautograd.tools.source import Site, is_users, module_name
 
 
 class Watcher(TorchFunctionMode):
@@ -41,16 +32,15 @@ class Watcher(TorchFunctionMode):
     def __init__(self, base: FrameType) -> None:
         super().__init__()
         self.base = base
-        self.caller = next(filter(is_users, stack_from(base)), base)  # Who asked for the search.
         self.found: dict[Any, Break] = {}  # By instruction, so that a call is listed once.
         # Tensors besides the outputs that a backward will reach: a loss, or what a checkpoint uses.
         self.roots: list[Tensor] = []
         self.recording = True  # Grad mode as the user's code left it. A Function hides that.
         self.ran_backward = False  # Whether one without create_graph has filled `.grad`.
-        self.forward: FrameType | None = None  # Of the Function that is running.
-        self.inner: FrameType | None = None  # The user's code that it last called,
-        self.own: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # and its tensors.
         self.nodes_before = 0  # The count of nodes when compiled code was last called.
+        self.forward: FrameType | None = None  # Of the Function that is running.
+        self.inner: FrameType | None = None  # The user's code that it is running,
+        self.own: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # and its tensors.
         # For the memory of each tensor with a history, the cut to report if one without reads it.
         self.shared: WeakKeyDictionary[Any, Break | None] = WeakKeyDictionary()
         self.judged: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # Exempt from that.
@@ -68,121 +58,95 @@ class Watcher(TorchFunctionMode):
             finding_breaks.reset(before)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name, stack = kwargs or {}, cuts.name_of(func), self._stack()
+        kwargs, name, site = kwargs or {}, cuts.name_of(func), Site(sys._getframe(1), self.base)
         operands = cuts.recorded_operands(name, args, kwargs)
         constants = [x for x in tensors_in((args, kwargs)) if not x.requires_grad]
-        self.follow_memory([*operands, *constants], stack)
+        self.follow_memory([*operands, *constants], site)
         if operands and name in ("numpy", "__array__"):  # These would raise, and hide later cuts.
             args = (args[0].detach(), *args[1:])
         result = func(*args, **kwargs)
         if name == "backward":
             self.roots += operands
             self.ran_backward |= not (kwargs.get("create_graph") or self.forward)
-        elif name == ".grad" and self.ran_backward and isinstance(result, Tensor):
-            # An optimiser may read it, and so may an update under no_grad.
-            if torch.is_grad_enabled() and not result.requires_grad and is_users(stack[0]):
-                self._note("grad", stack)
+        # An optimiser may read `.grad`, and so may an update under no_grad.
+        elif name == ".grad" and self.ran_backward and torch.is_grad_enabled() and not site.library:
+            if result is not None and not result.requires_grad:
+                self._note("grad", site)
         made = args[0] if result is None and name in ("__setitem__", "data") else result
-        self._judge(func, operands, made, stack)
-        self.follow_memory([x for x in constants if x.requires_grad], stack, "alias")
-        self.follow_memory(tensors_in(made), stack, judged=True)
+        self._judge(func, operands, made, site)
+        self.follow_memory([x for x in constants if x.requires_grad], site, "alias")
+        self.follow_memory(tensors_in(made), site, "Variable")
         return result
 
     def _profile(self, frame: FrameType, event: str, arg: Any) -> None:
-        if event == "return" and frame is self.forward:
-            self.forward = None
-        elif (
-            event == "return" and frame.f_code is nn.Parameter.__new__.__code__ and arg is not None
-        ):
-            self.judged[id(arg)] = arg
-            operands = cuts.recorded_operands("Parameter", [frame.f_locals["data"]], {})
-            self._judge(nn.Parameter, operands, arg, self._stack())
-        elif event == "call" and inside_function():
+        if event == "return":
+            self.forward = None if frame is self.forward else self.forward
+            self.inner = None if frame is self.inner else self.inner
+            if frame.f_code is nn.Parameter.__new__.__code__ and arg is not None:
+                self.judged[id(arg)] = arg
+                operands = cuts.recorded_operands("Parameter", [frame.f_locals["data"]], {})
+                self._judge(nn.Parameter, operands, arg, Site(frame, self.base))
+        elif event == "call" and (self.forward or inside_function()):
             self.forward = self.forward or frame
+            if not self.inner and is_users(frame):
+                self.inner, self.own = frame, _arguments(frame)
         elif event in ("call", "c_call") and not self.forward:
-            if is_users(frame if arg else frame.f_back or frame):
-                self.recording = torch.is_grad_enabled()
             self.nodes_before = nodes_made()
+            if is_users(frame if event == "c_call" else frame.f_back or frame):
+                self.recording = torch.is_grad_enabled()
         elif event == "c_return" and not self.forward and (operation := cuts.opaque(arg)):
-            # Its arguments cannot be seen. If it recorded a node, it is as a Function.
-            stack = self._stack()
-            in_backward = any(each.f_code.co_name == "__torch_function__" for each in stack)
-            if nodes_made() == self.nodes_before and not (in_backward or is_trusted(stack)):
-                self._note(operation, stack)
+            # Its arguments cannot be seen. If it recorded a node, it counts as a Function.
+            site = Site(frame, self.base)
+            if nodes_made() == self.nodes_before and not (site.trusted or site.in_backward):
+                self._note(operation, site)
 
-    def _judge(self, func: Any, operands: list[Tensor], result: Any, stack: Stack) -> None:
+    def _judge(self, func: Any, operands: list[Tensor], result: Any, site: Site) -> None:
         """Note the call if it is a cut."""
         if self.forward and self.recording:
-            return self._judge_in_function(func, operands, result, stack)
-        if not (operands and (operation := cuts.cut_by(func, operands, result))):
-            return
-        callers = [frame.f_code.co_name for frame in library_frames(stack)]
-        if named := [caller for caller in callers if caller in cuts.NAMED_BY_CALLER]:
-            self._note(named[-1], stack)
-        elif not self.recording and (self.forward or is_trusted(stack)):
-            # Blame the line that calls the Function.
-            self._note(
-                "no_grad",
-                stack[stack.index(self.forward) + 1 :] if self.forward in stack else stack,
-            )
-        elif not is_trusted(stack):
-            self._note(operation, stack)
-
-    def _judge_in_function(
-        self, func: Any, operands: list[Tensor], result: Any, stack: Stack
-    ) -> None:
-        if module_name(self.forward) == "torch.utils.checkpoint":
-            self.roots += operands  # A reentrant checkpoint repeats this in backward, recorded.
-        elif users := [
-            f for f in takewhile(lambda f: f is not self.forward.f_back, stack) if is_users(f)
-        ]:
-            if users[-1] is not self.inner:
-                self.inner = users[-1]
-                self.own = WeakValueDictionary({id(x): x for x in _arguments(self.inner)})
-            captured = [tensor for tensor in operands if id(tensor) not in self.own]
-            if captured and cuts.cut_by(func, captured, result):
-                self._note("closure", stack)
+            captured = [x for x in operands if id(x) not in self.own]
+            if module_name(self.forward) == "torch.utils.checkpoint":
+                self.roots += operands  # A reentrant one repeats this in backward, recorded.
+            elif self.inner and cuts.cut_by(func, captured, result):
+                self._note("closure", site)
             self.own.update({id(y): y for y in set(tensors_in(result)) - set(captured)})
+        elif operation := cuts.cut_by(func, operands, result):
+            if named := [name for name in site.library if name in cuts.NAMED_BY_CALLER]:
+                self._note(named[-1], site)
+            elif not self.recording and (self.forward or site.trusted):
+                # Blame the line that calls the Function.
+                self._note(
+                    "no_grad", Site(self.forward.f_back, self.base) if self.forward else site
+                )
+            elif not site.trusted:
+                self._note(operation, site)
 
-    def follow_memory(
-        self, tensors: list[Tensor], stack: Stack, operation: str = "Variable", judged: bool = False
-    ) -> None:
-        """Note a tensor with no history that shares the memory of one that has a history."""
+    def follow_memory(self, tensors: list[Tensor], site: Site, made_by: str = "") -> None:
+        """Note the read of a tensor with no history, in the memory of one that has a history."""
         for x in tensors:
             with suppress(RuntimeError, ValueError):  # Sparse, batched and lazy ones have none.
                 cut = self.shared.get(memory := x.untyped_storage())
                 if x.requires_grad and memory not in self.shared:
-                    self.shared[memory] = (
-                        None if x.is_leaf else Break.at(self._user(stack), operation)
-                    )
-                elif cut and x.is_leaf and judged:
+                    cut = Break.at(site.user, made_by or "Variable")
+                    self.shared[memory] = None if x.is_leaf else cut
+                elif cut and x.is_leaf and id(x) not in self.judged:
                     self.judged[id(x)] = x
-                elif cut and x.is_leaf and id(x) not in self.judged and not is_trusted(stack):
-                    # A write is blamed where it was made. Otherwise only the read can be seen.
-                    if stack and cut.operation != "alias":
-                        cut = Break.at(self._user(stack), cut.operation)
-                    self.found[id(x)], self.judged[id(x)] = cut, x
+                    if made_by or site.trusted:
+                        continue
+                    if cut.operation == "alias":  # A write is blamed where it was made.
+                        self.found[cut] = cut
+                    elif not self.found:  # Only the read is seen. An earlier cut may explain it.
+                        self.found[cut] = Break.at(site.user, "Variable") if site.frames else cut
 
-    def _stack(self) -> Stack:
-        """The frames between the caller of a hook and `base`, innermost first."""
-        return list(takewhile(lambda frame: frame is not self.base, stack_from(sys._getframe(2))))
-
-    def _user(self, stack: Stack) -> FrameType:
-        return next(filter(is_users, stack), self.caller)  # fn itself may be torch's.
-
-    def _note(self, operation: str, stack: Stack) -> None:
-        user = self._user(stack)
-        logged = any(module_name(frame) == "logging" for frame in stack)
-        if logged or (user is not self.caller and is_printing(user)):
-            return
+    def _note(self, operation: str, site: Site) -> None:
         # A view made under no_grad still says that it requires a gradient, but is cut already.
-        if Break.at(user, "no_grad") not in self.found.values():
-            self.found.setdefault((user.f_code, user.f_lasti), Break.at(user, operation))
+        if not site.only_prints() and Break.at(site.user, "no_grad") not in self.found.values():
+            key = site.user.f_code, site.user.f_lasti
+            self.found.setdefault(key, Break.at(site.user, operation))
 
 
-def _arguments(frame: FrameType) -> list[Tensor]:
+def _arguments(frame: FrameType) -> WeakValueDictionary[int, Tensor]:
     """The tensors passed to a frame. Autograd does not see those in a list given to `forward`."""
     names, more, _, values = inspect.getargvalues(frame)
     given = [*map(values.get, names), *values.get(more or "", ())]
-    nested = frame.f_code.co_name != "forward"
-    return tensors_in([value for value in given if nested or isinstance(value, Tensor)])
+    seen = [x for x in given if isinstance(x, Tensor) or frame.f_code.co_name != "forward"]
+    return WeakValueDictionary({id(x): x for x in tensors_in(seen)})

@@ -1,10 +1,13 @@
 """`check` on wrong Functions, on sound ones, and on those that nothing could judge."""
 
 import ctypes
+import pickle
 import random as python_random
 import threading
 import warnings
+from collections import UserDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
@@ -219,8 +222,11 @@ def test_reading_saved_tensors_twice():
     with pytest.raises(CheckpointError):
         checkpoint(Twice.apply, leaf(1.0), use_reentrant=False).backward()
     report = ea.check(lambda x: Twice.apply(x.sin()), X)
-    assert not report.ok and "reads ctx.saved_tensors twice" in report.first.detail
-    assert report.second.verdict == "right"
+    assert not report.ok and "reads ctx.saved_tensors twice" in report.checkpoint.detail
+    assert torch.autograd.gradcheck(Twice.apply, leaf(1.0))
+    assert report.first.verdict == report.second.verdict == "right"
+    assert "checkpointing" in str(report) and not pickle.loads(pickle.dumps(report)).ok
+    assert "checkpointing" not in str(ea.check(square(), X))
 
 
 def oscillator(method):
@@ -536,7 +542,7 @@ def test_the_tables_keep_text_as_text():
     [
         ((SavedSlope, X), 1, r"Pass SavedSlope\.apply"),
         ((X,), 1, "must be callable"),
-        ((torch.add, (X, X)), 1, r"not check\(fn, \(x, y\)\)"),
+        ((lambda p, x: p["a"] * x, UserDict(a=X), X), 1, "plain dicts"),
         ((torch.sin, torch.arange(3)), 1, "real or complex tensors"),
         ((torch.sin, X), 3, "order must be 1 or 2"),
         ((lambda x: float("text"), X), 1, "could not convert"),
@@ -566,13 +572,32 @@ def test_a_numpy_backward_gets_a_remark_on_torch_func():
     assert not ea.check(wrapped, x).vmap.detail
 
 
-@pytest.mark.parametrize("pack", [lambda a: [a], lambda a: (a,), lambda a: {0: a}])
-def test_no_silent_all_clear_for_a_tensor_in_a_container(pack):
-    def fn(packed, x):
-        return packed[0].detach() * x
+Pair, Fields = namedtuple("Pair", "a b"), make_dataclass("Fields", ["a", "b"])
 
-    a, x = (torch.ones(2, dtype=torch.float64, requires_grad=True) for _ in range(2))
-    with pytest.raises(ValueError, match="argument of its own"):
-        ea.check(fn, pack(a), x)
-    assert "were not tested" in ea.check(fn, pack(a.detach()), x.detach()).first.detail
-    assert not ea.check(fn, pack(a.detach()), x).first.detail
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize(
+    ("pack", "unpack", "name"),
+    [
+        (lambda a, b: [a, b], tuple, "p[1]"),
+        (lambda a, b: (a, b), tuple, "p[1]"),
+        (lambda a, b: {"a": a, "b": b}, dict.values, "p['b']"),
+        (
+            lambda a, b: {"n": 3, "x": [a, {0: b}]},
+            lambda p: (p["x"][0], p["x"][1][0]),
+            "p['x'][1][0]",
+        ),
+        (Pair, tuple, "p.b"),
+        (Fields, lambda p: (p.a, p.b), "p.b"),
+    ],
+)
+def test_tensors_in_containers_are_tested(pack, unpack, name, requires_grad):
+    packed = pack(*(leaf(value).requires_grad_(requires_grad) for value in (2.0, 3.0)))
+    ea.check(lambda p: torch.mul(*unpack(p)), packed, order=2).assert_ok()
+    wrong = rule(torch.mul, lambda g, a, b: (g * b, -g * a))
+    detail = ea.check(lambda p: wrong(*unpack(p)), packed).first.detail
+    assert f"along {name} should be 2, and is -2." in detail
+
+
+def test_a_constant_in_a_container_is_not_varied():
+    assert ea.check(lambda p, x: p[0].detach() * x, [X], X.clone().requires_grad_()).ok

@@ -1,4 +1,5 @@
 import copy
+import cProfile
 import inspect
 import io
 import logging
@@ -16,13 +17,34 @@ from helpers import random
 from torch import nn
 from torch.distributions import Categorical, Gamma, Normal
 from torch.utils.checkpoint import checkpoint
+from torch.utils.dlpack import to_dlpack
 
 import extautograd as ea
 from extautograd.tools.watcher import Watcher
 
 frozen = torch.no_grad()(lambda x: x * 2)
 SINE, LAYER = ea.external(np.sin), nn.Linear(2, 2).double()
+LIBRARY = torch.library.Library("breaks", "FRAGMENT")
+LIBRARY.define("cube(Tensor x) -> Tensor")
+LIBRARY.impl("cube", lambda x: x.detach() ** 3, "CPU")
+LIBRARY.define("total(Tensor x) -> float")
+LIBRARY.impl("total", lambda x: x.detach().sum().item(), "CPU")
+LIBRARY.define("composite(Tensor x) -> Tensor")
+LIBRARY.impl("composite", torch.sin, "CompositeImplicitAutograd")
+BARE, WHOLE = (
+    torch.library.custom_op(
+        f"breaks::{name}", lambda x: 2 * x, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    for name in ("bare", "whole")
+)
+WHOLE.register_autograd(lambda ctx, grad: 2 * grad)
 CUTS = [
+    ("operator", lambda x: torch.ops.breaks.cube(x)),
+    ("operator", lambda x: torch.ops.breaks.cube.default(x)),
+    ("operator", lambda x: torch.ops.breaks.total(x)),
+    ("operator", lambda x: BARE(x)),
+    ("to_dlpack", lambda x: torch.from_dlpack(to_dlpack(x)) ** 2),
+    ("Variable", lambda x: torch.autograd.Variable(x) ** 2),
     ("detach", lambda x: torch.from_numpy(x.detach().numpy())),
     ("detach", lambda x: x.detach_()),
     ("data", lambda x: x.data * 2),
@@ -160,7 +182,7 @@ def test_a_tensor_in_a_list_is_hidden_from_a_function():
 
 def in_another_thread(x):
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(x.detach).result()
+        return pool.submit(lambda: 2 * x.detach()).result()
 
 
 @pytest.mark.parametrize(
@@ -224,6 +246,45 @@ def test_two_threads_each_get_their_own_cuts():
     assert "__call__" not in vars(type(nn.Parameter))
 
 
+def test_torchs_classes_are_left_alone_and_a_profiler_is_put_back():
+    def fn(x):
+        for cls in (nn.Parameter, torch.autograd.Variable):
+            assert "__call__" not in vars(type(cls))
+        return x
+
+    with cProfile.Profile():
+        before = sys.getprofile()
+        assert not ea.find_breaks(fn, random(2))
+        assert sys.getprofile() is before
+
+
+PYBIND = """
+#include <torch/csrc/utils/pybind.h>
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  m.def("square", [](at::Tensor x) { return x.detach() * x.detach(); });
+  m.def("first", [](at::Tensor x) { return x.data_ptr<double>()[0]; });
+  m.def("recorded", [](at::Tensor x) { return x * x; });
+}
+"""
+
+
+@pytest.mark.slow
+def test_a_pybind11_function_that_records_nothing(tmp_path):
+    (tmp_path / "bound.cpp").write_text(PYBIND)
+    bound = load_extension(tmp_path / "bound.cpp")
+
+    class Square(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: bound.square(x))
+        backward = staticmethod(lambda ctx, grad: bound.square(grad))
+
+    x = random(2)
+    for op in (bound.square, bound.first):
+        assert torch.autograd.grad((op(x) + x).sum(), x)[0].tolist() == [1, 1]  # It is cut.
+        (found,) = ea.find_breaks(lambda x, op: op(x) + x, x, op)
+        assert found.operation == "compiled" and "op(x) + x" in found.source
+    assert not ea.find_breaks(lambda x: (bound.recorded(x) + Square.apply(x)).sum().backward(), x)
+
+
 def test_no_grad_is_a_cut():
     (found,) = ea.find_breaks(frozen, random(2))
     assert found.operation == "no_grad" and "frozen =" in found.source
@@ -266,6 +327,8 @@ def own_graph(array):
         lambda x: checkpoint(lambda a: LAYER(a), x, use_reentrant=True),
         ea.external(own_graph),
         training_step,
+        lambda x: WHOLE(x) + torch.ops.breaks.composite(x) + torch.ops.aten.sin(x),
+        lambda x: x + BARE(torch.ones(2)) + torch.from_numpy(np.ones(2)),
         write_into_the_original,
         lambda x: torch.ones(2).detach().copy_(x),
         lambda x: x + torch.ones(2).to_sparse().detach(),

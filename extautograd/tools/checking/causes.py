@@ -90,11 +90,11 @@ def _corrections(comparison: Comparison, which: int) -> Iterator[tuple[str, Tens
     """Causes, each with the slopes that backward would claim if it were put right."""
     function, grad, directions = comparison.function, comparison.weights[-1], comparison.directions
     inputs, own = function.inputs, function.columns[which]
-    if own.stop - own.start == len(grad):
-        yield _TRANSPOSE, torch.stack([function.gradient(d[own])[own] @ grad for d in directions])
     for cause, before, after in _MISTAKES:
         result = function.gradient(flat([before(g) for g in unflat(grad, function.outputs)]))
         yield cause, directions @ flat([after(g) for g in unflat(result, inputs)])
+    if own.stop - own.start == len(grad):
+        yield _TRANSPOSE, torch.stack([function.gradient(d[own])[own] @ grad for d in directions])
     for name, other in zip(function.names, function.columns, strict=True):
         if other.stop - other.start == own.stop - own.start:
             swapped = directions[:, own] @ comparison.gradients[-1, other]

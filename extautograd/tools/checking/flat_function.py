@@ -6,6 +6,7 @@ once, spoils nothing.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -64,13 +65,16 @@ def flatten_function(fn: Any, args: Sequence[Any]) -> "FlatFunction":
             "lists, tuples or dataclasses."
         )
     varied = [i for i, x in enumerate(tensors) if x in chosen]
+    tensors = [x.detach() for x in tensors]
 
     def call(*inputs: Tensor) -> Any:
         given = dict(zip(varied, inputs, strict=True))
-        return bind(fn, form)(*(given.get(i, x.detach().clone()) for i, x in enumerate(tensors)))
+        return bind(fn, form)(
+            *(given[i] if i in given else x.clone() for i, x in enumerate(tensors))
+        )
 
     names = [argument_names(getattr(fn, "forward", fn), form, form.paths[i])[0] for i in varied]
-    return FlatFunction(call, [tensors[i].detach() for i in varied], names)
+    return FlatFunction(call, [tensors[i] for i in varied], names)
 
 
 class FlatFunction:
@@ -107,7 +111,7 @@ class FlatFunction:
         except Exception:  # Outside fn's domain, where another step may not be.
             return self.y * torch.nan
 
-    @property
+    @cached_property
     def nearby(self) -> Tensor:
         """A second point, if fn accepts it."""
         return self.x * NEARBY if self.change(self.x * (NEARBY - 1)).isfinite().all() else self.x

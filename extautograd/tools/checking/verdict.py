@@ -14,7 +14,6 @@ from torch import Tensor
 from extautograd.tools.checking.differences import ERROR_BARS, WIDEST, Comparison
 from extautograd.tools.checking.flat_function import FlatFunction
 from extautograd.tools.checking.report import CANNOT_JUDGE, RIGHT, WRONG, Row
-from extautograd.tools.state import round_off
 
 # A step that should change the output: this share of x, and at least this many roundings of it.
 # Quantisation on a finer scale is round-off, which the error bars allow for.
@@ -47,8 +46,10 @@ def unmeasurable(function: FlatFunction) -> str | None:
     for values, name in ((function.x, function.input_name), (function.y, function.output_name)):
         if not values[i := int(values.isfinite().int().argmin())].isfinite():
             return f"{name(i)} is {'NaN' if values[i].isnan() else 'infinite'}. Check elsewhere."
-    allowed = round_off(function.eps) * function.y.abs().max()
-    if not all((function.change(0 * function.x).abs() <= allowed).all() for _ in range(REPEATS)):
+    if any(
+        any(function.misses(function.y, function.y + function.change(0 * function.x)))
+        for _ in range(REPEATS)
+    ):
         return (
             "The output is random: two calls on the same input differ. Seed the function on "
             "every call, or put the module in eval mode."
