@@ -94,14 +94,11 @@ def nodes_made() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
-def lacks_backward(operator: Any) -> bool:
-    """Whether this is a `torch.library.custom_op` for which no backward was registered."""
-    found = torch._library.custom_ops.OPDEFS.get("::".join(str(operator).split(".")[:2]))
-    return found is not None and found._backward_fn is None
+def lacks_backward(name: str) -> bool:
+    """Whether `namespace::name` is a `torch.library.custom_op` with no backward registered."""
+    return getattr(torch._library.custom_ops.OPDEFS.get(name), "_backward_fn", True) is None
 
 
 def saved_by(node: Any) -> dict[str, Any]:
     """A node's saved tensors by name, still packed. Unpacking them would rerun a checkpoint."""
-    return {
-        n[len("_raw_saved_") :]: getattr(node, n) for n in dir(node) if n.startswith("_raw_saved_")
-    }
+    return {n.removeprefix("_raw_saved_"): getattr(node, n) for n in dir(node) if "_raw_saved" in n}

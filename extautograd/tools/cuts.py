@@ -88,7 +88,8 @@ class Break(Stored, kind="break"):
 
     def __str__(self) -> str:
         what = _DESCRIPTIONS.get(self.operation, f"{self.operation} cuts the graph")
-        return f"{place(self.filename)}, line {self.lineno}: {what}\n    {self.source}\n    {self.remedy}"
+        where = f"{place(self.filename)}, line {self.lineno}"
+        return f"{where}: {what}\n    {self.source}\n    {self.remedy}"
 
 
 def name_of(func: Any) -> str:
@@ -105,9 +106,8 @@ def opaque(builtin: Any) -> str | None:
         return "_to_dlpack"
     # pybind11 writes the types of a function's arguments into the first line of its docstring.
     takes_tensors = "torch.Tensor" in (builtin.__doc__ or "").partition("->")[0]
-    return (
-        "compiled" if takes_tensors and not str(builtin.__module__).startswith("torch._C") else None
-    )
+    is_torchs = str(builtin.__module__).partition(".")[0] == "torch"
+    return "compiled" if takes_tensors and not is_torchs else None
 
 
 def recorded_operands(name: str, args: Any, kwargs: Any) -> list[Tensor]:
@@ -136,7 +136,8 @@ def cut_by(func: Any, operands: Sequence[Tensor], result: Any) -> str | None:
             return "no_grad"
     if hasattr(func, "op") and not str(func).startswith("aten."):  # An extension's, in torch.ops.
         stubs = [y for y in results if y.grad_fn and "NotImplemented" in y.grad_fn.name()]
-        if stubs or not results or (lacks_backward(func) and any(map(is_variable, results))):
+        unregistered = lacks_backward("::".join(str(func).split(".")[:2]))
+        if stubs or not results or (unregistered and any(map(is_variable, results))):
             return "operator"
     if any(not y.is_leaf for y in results) or any(x.requires_grad for x in returned):
         return None

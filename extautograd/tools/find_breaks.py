@@ -57,13 +57,12 @@ def find_breaks(fn: Callable[..., Any], *args: Any) -> Breaks:
         here = sys._getframe()
         given, wanted, watcher, site = list(tensors), [], Watcher(here), Site(here, here)
         for i, (x, path) in enumerate(zip(tensors, form.paths, strict=True)):
-            # A container may hold a model's parameters, for which a copy cannot stand in.
+            # fn may work in place, so it gets copies that are not leaves. But a container may
+            # hold a model's parameters, for which a copy cannot stand in.
             if follow_all or len(path) == 1:
                 follow = is_variable(x) and (follow_all or x.requires_grad)
-                given[i] = (
-                    x.detach().clone().requires_grad_(follow).clone()
-                )  # fn may work in place,
-            if node := node_of(given[i]):  # which would give the tensor a new node.
+                given[i] = x.detach().clone().requires_grad_(follow).clone()
+            if node := node_of(given[i]):  # Now, since work in place would replace it.
                 wanted.append((argument_names(getattr(fn, "forward", fn), form, path)[1], node))
         watcher.follow_memory(given, site)
         with watcher.watching():

@@ -39,7 +39,7 @@ class Watcher(TorchFunctionMode):
         self.ran_backward = False  # Whether one without create_graph has filled `.grad`.
         self.nodes_before = 0  # The count of nodes when compiled code was last called.
         self.forward: FrameType | None = None  # Of the Function that is running.
-        self.inner: FrameType | None = None  # The user's code that it is running,
+        self.callee: FrameType | None = None  # The user's code that it is running,
         self.own: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # and its tensors.
         # For the memory of each tensor with a history, the cut to report if one without reads it.
         self.shared: WeakKeyDictionary[Any, Break | None] = WeakKeyDictionary()
@@ -69,8 +69,9 @@ class Watcher(TorchFunctionMode):
             self.roots += operands
             self.ran_backward |= not (kwargs.get("create_graph") or self.forward)
         # An optimiser may read `.grad`, and so may an update under no_grad.
-        elif name == ".grad" and self.ran_backward and torch.is_grad_enabled() and not site.library:
-            if result is not None and not result.requires_grad:
+        elif name == ".grad" and self.ran_backward and result is not None:
+            may_read = site.library or not torch.is_grad_enabled()
+            if not (may_read or result.requires_grad):
                 self._note("grad", site)
         made = args[0] if result is None and name in ("__setitem__", "data") else result
         self._judge(func, operands, made, site)
@@ -81,15 +82,15 @@ class Watcher(TorchFunctionMode):
     def _profile(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "return":
             self.forward = None if frame is self.forward else self.forward
-            self.inner = None if frame is self.inner else self.inner
+            self.callee = None if frame is self.callee else self.callee
             if frame.f_code is nn.Parameter.__new__.__code__ and arg is not None:
                 self.judged[id(arg)] = arg
                 operands = cuts.recorded_operands("Parameter", [frame.f_locals["data"]], {})
                 self._judge(nn.Parameter, operands, arg, Site(frame, self.base))
         elif event == "call" and (self.forward or inside_function()):
             self.forward = self.forward or frame
-            if not self.inner and is_users(frame):
-                self.inner, self.own = frame, _arguments(frame)
+            if not self.callee and is_users(frame):
+                self.callee, self.own = frame, _arguments(frame)
         elif event in ("call", "c_call") and not self.forward:
             self.nodes_before = nodes_made()
             if is_users(frame if event == "c_call" else frame.f_back or frame):
@@ -106,7 +107,7 @@ class Watcher(TorchFunctionMode):
             captured = [x for x in operands if id(x) not in self.own]
             if module_name(self.forward) == "torch.utils.checkpoint":
                 self.roots += operands  # A reentrant one repeats this in backward, recorded.
-            elif self.inner and cuts.cut_by(func, captured, result):
+            elif self.callee and cuts.cut_by(func, captured, result):
                 self._note("closure", site)
             self.own.update({id(y): y for y in set(tensors_in(result)) - set(captured)})
         elif operation := cuts.cut_by(func, operands, result):
@@ -114,9 +115,8 @@ class Watcher(TorchFunctionMode):
                 self._note(named[-1], site)
             elif not self.recording and (self.forward or site.trusted):
                 # Blame the line that calls the Function.
-                self._note(
-                    "no_grad", Site(self.forward.f_back, self.base) if self.forward else site
-                )
+                caller = Site(self.forward.f_back, self.base) if self.forward else site
+                self._note("no_grad", caller)
             elif not site.trusted:
                 self._note(operation, site)
 

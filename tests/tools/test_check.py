@@ -542,7 +542,8 @@ def test_the_tables_keep_text_as_text():
     [
         ((SavedSlope, X), 1, r"Pass SavedSlope\.apply"),
         ((X,), 1, "must be callable"),
-        ((lambda p, x: p["a"] * x, UserDict(a=X), X), 1, "plain dicts"),
+        ((torch.add, (X, X)), 1, r"not check\(fn, \(x, y\)\)"),
+        ((lambda p, x: p["a"] * x, UserDict(a=2 * X), X), 1, "plain dicts"),
         ((torch.sin, torch.arange(3)), 1, "real or complex tensors"),
         ((torch.sin, X), 3, "order must be 1 or 2"),
         ((lambda x: float("text"), X), 1, "could not convert"),

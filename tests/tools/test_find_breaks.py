@@ -259,6 +259,7 @@ def test_torchs_classes_are_left_alone_and_a_profiler_is_put_back():
 
 
 PYBIND = """
+#include <ATen/ATen.h>
 #include <torch/csrc/utils/pybind.h>
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("square", [](at::Tensor x) { return x.detach() * x.detach(); });
@@ -269,9 +270,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
 
 
 @pytest.mark.slow
-def test_a_pybind11_function_that_records_nothing(tmp_path):
-    (tmp_path / "bound.cpp").write_text(PYBIND)
-    bound = load_extension(tmp_path / "bound.cpp")
+def test_a_pybind11_function_that_records_nothing():
+    bound = ea.compile_cpp(PYBIND)
 
     class Square(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: bound.square(x))

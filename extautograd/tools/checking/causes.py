@@ -110,7 +110,7 @@ def _odd_returns(function: FlatFunction) -> Iterator[str]:
     for node, results, grads in calls:
         kept = [r for r, (parent, _) in zip(results, node.next_functions, strict=True) if parent]
         if any(result is None for result in kept):
-            yield f"{node.name()} returned None for an input that needs a gradient. That counts as 0."
+            yield f"{node.name()} returned None for an input that needs a gradient, so it gets 0."
         # Hooks see only the sum, so call it again. It may need the engine, and then raises.
         with suppress(Exception), torch.no_grad():
             returned = compress(as_tuple(node.apply(*grads)), node.needs_input_grad)

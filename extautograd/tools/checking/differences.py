@@ -116,15 +116,13 @@ class Comparison:
         """Whether `new` contradicts `old`, and is precise enough to support the claim."""
         gap = (new.slope - old.slope).abs()
         precise = new.error <= RESOLVED * new.slope.abs()
-        if (
-            wide
-        ):  # Even where it cannot resolve a small claim, it tells that from a rounding's slope.
+        if wide:  # It may not resolve a small claim, and yet rule out the slope of a rounding.
             precise |= (new.error <= RESOLVED**2 * gap) & (self.claimed != 0)
         differs = gap > ERROR_BARS * (new.error + old.error)
         return differs & precise & self.admits(self.claimed, new)
 
     def _estimate(self, step: Tensor, settled: Tensor) -> Estimate:
-        """At a step for each direction. One whose rows are all `settled` is spared, and gets NaN."""
+        """At a step for each direction. One whose rows are all `settled` gets NaN, unmeasured."""
         steps, change = torch.stack([step, step / SHRINK, step / SHRINK**2]), self.function.change
         ahead, behind = torch.full((2, 3, *self.claimed.shape), math.nan, dtype=torch.float64)
         for i in (~settled).any(1).nonzero()[:, 0]:

@@ -69,12 +69,16 @@ def flatten_function(fn: Any, args: Sequence[Any]) -> "FlatFunction":
 
     def call(*inputs: Tensor) -> Any:
         given = dict(zip(varied, inputs, strict=True))
-        return bind(fn, form)(
-            *(given[i] if i in given else x.clone() for i, x in enumerate(tensors))
-        )
+        copies = [given[i] if i in given else x.clone() for i, x in enumerate(tensors)]
+        return bind(fn, form)(*copies)
 
     names = [argument_names(getattr(fn, "forward", fn), form, form.paths[i])[0] for i in varied]
-    return FlatFunction(call, [tensors[i] for i in varied], names)
+    try:
+        return FlatFunction(call, [tensors[i] for i in varied], names)
+    except TypeError as error:
+        if len(args) == 1 and type(args[0]) is tuple:  # As gradcheck takes its inputs.
+            raise TypeError(f"{error}\nCall check(fn, x, y), not check(fn, (x, y)).") from error
+        raise
 
 
 class FlatFunction:

@@ -74,9 +74,8 @@ def _assumed_strides(function: FlatFunction, usual: Tensor) -> Iterator[str]:
                 "backward assumes a contiguous incoming gradient, but sum and cat send other "
                 f"strides. With those, {miss} Call .contiguous() on it."
             )
-    for miss in function.misses(
-        function.y, flat(ForwardPass(function, copy=_strided_copy).outputs)
-    ):
+    strided = ForwardPass(function, copy=_strided_copy)
+    for miss in function.misses(function.y, flat(strided.outputs)):
         yield f"forward assumes a contiguous input. With other strides, {miss} Call .contiguous()."
 
 

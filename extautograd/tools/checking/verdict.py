@@ -60,9 +60,8 @@ def unmeasurable(function: FlatFunction) -> str | None:
 def judge(comparison: Comparison, explain: Callable[[Comparison], str]) -> Row:
     """The row for a comparison. If it is refuted, `explain` gives the detail."""
     if not comparison.jvp and not (finite := comparison.gradients[-1].isfinite()).all():
-        return Row(
-            WRONG, _NOT_FINITE.format(comparison.function.input_name(int(finite.int().argmin())))
-        )
+        name = comparison.function.input_name(int(finite.int().argmin()))
+        return Row(WRONG, _NOT_FINITE.format(name))
     if comparison.refuted.any() and not _is_rough(comparison):
         return Row(WRONG, explain(comparison))
     if comparison.confirmed.all():
@@ -115,21 +114,15 @@ def example(comparison: Comparison) -> str:
 def _bisect(comparison: Comparison, i: int) -> Tensor:
     """Halve a refuted direction down to one element, keeping the half that misses more."""
     row, direction = int(comparison.refuted[i].nonzero()[-1]), comparison.directions[i]
-    h, weights, change = (
-        comparison.best.step[i, row],
-        comparison.weights[row],
-        comparison.function.change,
-    )
-
-    def miss(part: Tensor) -> float:
-        claimed = (
-            weights @ comparison.jvp(part) if comparison.jvp else comparison.gradients[row] @ part
-        )
-        return abs(weights @ (change(h * part) - change(-h * part)) / (2 * h) - claimed).item()
-
+    h, weights, jvp = comparison.best.step[i, row], comparison.weights[row], comparison.jvp
+    change, miss = comparison.function.change, (comparison.best.slope - comparison.claimed)[i, row]
     while len(moving := direction.nonzero()[:, 0]) > 1:
         half = direction.index_fill(0, moving[len(moving) // 2 :], 0)
-        direction = max(half, direction - half, key=miss)
+        claimed = weights @ jvp(half) if jvp else comparison.gradients[row] @ half
+        part = weights @ (change(h * half) - change(-h * half)) / (2 * h) - claimed
+        # Misses add up, so the other half's needs no call.
+        halves = (half, part), (direction - half, miss - part)
+        direction, miss = max(halves, key=lambda pair: abs(pair[1]))
     return direction
 
 
@@ -155,9 +148,8 @@ def _is_rough(comparison: Comparison) -> bool:
     slopes = np.diff(changes) / np.diff(steps)
     kink = np.nanmax(np.abs(np.diff(slopes, ORDER - 1))) / math.comb(ORDER - 1, ORDER // 2)
     miss, most = comparison.misses[i, row].item(), INEXACT_SHARE * np.nanmedian(np.abs(slopes))
-    return bool(
-        miss <= KINK_GAIN * kink and max(miss, kink) <= most
-    )  # A larger kink is as in relu.
+    # A larger kink is the function's own, as in relu.
+    return bool(miss <= KINK_GAIN * kink and max(miss, kink) <= most)
 
 
 def _first(marked: Tensor) -> tuple[int, int]:
