@@ -49,7 +49,9 @@ _REMEDIES = {
         "tensor as an argument."
     ),
     ("operator",): "Give it a backward, by torch.library.register_autograd or in a Function.",
-    ("compiled",): "If it gets a tensor that needs a gradient, call it from a Function's forward.",
+    ("compiled", "unseen"): (
+        "If that code gets a tensor that needs a gradient, call it from a Function's forward."
+    ),
     ("grad",): "To differentiate a gradient, pass create_graph=True.",
     ("Parameter", "Variable"): "This starts a new graph. Use the tensor itself.",
     ("no_grad",): "Nothing is recorded here. Move it out of torch.no_grad or inference_mode.",
@@ -65,6 +67,7 @@ _DESCRIPTIONS = {
     "closure": "reading a tensor that is not an argument cuts the graph",
     "operator": "an operator with no backward cuts the graph",
     "compiled": "compiled code, which cannot be seen into, recorded nothing and may cut the graph",
+    "unseen": "a tensor with no history came from code that cannot be seen into, and may be cut",
     "unreached": "a tensor that needs a gradient gets none",
 }
 

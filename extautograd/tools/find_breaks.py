@@ -40,7 +40,7 @@ def find_breaks(fn: Callable[..., Any], *args: Any) -> Breaks:
 
     Each has `.filename`, `.lineno`, `.source`, `.operation` and `.remedy`. Reading a shape,
     comparing, printing, and work inside a Function are not cuts. A cut that you meant is listed,
-    and so is compiled code that records nothing.
+    and so is code that cannot be seen into, if it records nothing.
     `.unreached` names the arguments and a module's parameters that get no gradient, and if there
     are any, the list is not empty. If `fn` is no module and no argument requires a gradient, all
     floating ones are followed.
@@ -54,8 +54,7 @@ def find_breaks(fn: Callable[..., Any], *args: Any) -> Breaks:
     follow_all = module_of(fn) is None and not any(x.requires_grad for x in tensors_in(args))
     # torch advises detach() at some cuts, which is the opposite of the remedy.
     with undisturbed(fn), ignoring_warnings(r"(?s).*detach\(\)"):
-        here = sys._getframe()
-        given, wanted, watcher, site = list(tensors), [], Watcher(here), Site(here, here)
+        here, given, wanted = sys._getframe(), list(tensors), []
         for i, (x, path) in enumerate(zip(tensors, form.paths, strict=True)):
             # fn may work in place, so it gets copies that are not leaves. But a container may
             # hold a model's parameters, for which a copy cannot stand in.
@@ -64,6 +63,7 @@ def find_breaks(fn: Callable[..., Any], *args: Any) -> Breaks:
                 given[i] = x.detach().clone().requires_grad_(follow).clone()
             if node := node_of(given[i]):  # Now, since work in place would replace it.
                 wanted.append((argument_names(getattr(fn, "forward", fn), form, path)[1], node))
+        watcher, site = Watcher(here), Site(here, here)
         watcher.follow_memory(given, site)
         with watcher.watching():
             result = bind(fn, form)(*given)
@@ -77,4 +77,4 @@ def find_breaks(fn: Callable[..., Any], *args: Any) -> Breaks:
     found = list(dict.fromkeys(watcher.found.values()))
     if unreached and not found:
         found = [Break.at(site.user, "unreached")]
-    return Breaks(found, list(dict.fromkeys(unreached)))
+    return Breaks(found or watcher.unseen[:1], list(dict.fromkeys(unreached)))

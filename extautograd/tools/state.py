@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 
 def module_of(fn: object) -> nn.Module | None:
-    """The module that `fn` is, or is a method of."""
+    """The module that `fn` is, or is a method of. `bool` of a compiled module raises."""
     owner = getattr(fn, "__self__", fn)
     return owner if isinstance(owner, nn.Module) else None
 
 
 def parameters_of(fn: object) -> list[tuple[str, Tensor]]:
     """The trainable parameters of that module, with their names."""
-    named = module.named_parameters() if (module := module_of(fn)) else ()
+    named = () if (module := module_of(fn)) is None else module.named_parameters()
     return [(name, p) for name, p in named if p.requires_grad and not nn.parameter.is_lazy(p)]
 
 
@@ -32,7 +32,7 @@ def undisturbed(fn: object) -> Iterator[None]:
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {type(fn).__name__}. Pass fn, then its inputs.")
     module = module_of(fn)
-    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()] if module else []
+    buffers = [] if module is None else [(buffer, buffer.clone()) for buffer in module.buffers()]
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:

@@ -4,20 +4,23 @@ A `TorchFunctionMode` sees torch's calls, `cuts.py` judges them, and the stack g
 line. A profile hook, which belongs to one thread, sees the calls that pass by the mode: of a
 Function, of `nn.Parameter` and of compiled code. Inside a Function nothing is recorded by design.
 There, the only cut is to read a tensor that the Function was neither given nor made itself.
+Code that passes by both, such as TorchScript or another thread, shows only in what it returns.
 """
 
+import gc
 import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from extautograd.core.arrays import is_variable
 from extautograd.core.hidden import finding_breaks
 from extautograd.core.torch_private import inside_function, nodes_made
 from extautograd.tools import cuts
@@ -44,6 +47,9 @@ class Watcher(TorchFunctionMode):
         # For the memory of each tensor with a history, the cut to report if one without reads it.
         self.shared: WeakKeyDictionary[Any, Break | None] = WeakKeyDictionary()
         self.judged: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # Exempt from that.
+        self.known: WeakSet[Any] = WeakSet()  # Memory that existed before, or was seen being made.
+        self.unseen: list[Break] = []  # The first read of each tensor with no history in any other.
+        self._meet([x for x in gc.get_referrers(Tensor) if type(x) is Tensor])
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -122,6 +128,9 @@ class Watcher(TorchFunctionMode):
 
     def follow_memory(self, tensors: list[Tensor], site: Site, made_by: str = "") -> None:
         """Note the read of a tensor with no history, in the memory of one that has a history."""
+        strangers = self._meet(tensors)
+        if strangers and not (made_by or self.forward or site.trusted or site.only_prints()):
+            self.unseen.append(Break.at(site.user, "unseen"))
         for x in tensors:
             with suppress(RuntimeError, ValueError):  # Sparse, batched and lazy ones have none.
                 cut = self.shared.get(memory := x.untyped_storage())
@@ -136,6 +145,18 @@ class Watcher(TorchFunctionMode):
                         self.found[cut] = cut
                     elif not self.found:  # Only the read is seen. An earlier cut may explain it.
                         self.found[cut] = Break.at(site.user, "Variable") if site.frames else cut
+
+    def _meet(self, tensors: list[Tensor]) -> bool:
+        """Remember their memory, and say whether one with no history is new."""
+        new = False
+        for x in map(torch.func.debug_unwrap, tensors):
+            with suppress(RuntimeError, ValueError):
+                memory, constant = x.untyped_storage(), type(x) is Tensor and not x.requires_grad
+                # NumPy's memory is not resizable. Values that went there were seen to leave.
+                if memory not in self.known and memory.resizable():
+                    new |= constant and is_variable(x)
+                self.known.add(memory)
+        return new
 
     def _note(self, operation: str, site: Site) -> None:
         # A view made under no_grad still says that it requires a gradient, but is cut already.

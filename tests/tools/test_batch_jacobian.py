@@ -229,3 +229,10 @@ def test_bad_input(fn, x, settings, words):
 def test_every_tool_says_what_it_takes_as_fn(tool, fn, words):
     with pytest.raises(TypeError, match=words):
         tool(fn, torch.ones(2, 2))
+
+
+def test_every_tool_takes_a_compiled_module():
+    layer, x = nn.Linear(2, 3).double(), random(4, 2)
+    compiled = torch.compile(layer, backend="eager")
+    close(ea.batch_jacobian(compiled, x)[0], layer.weight)
+    assert ea.check(compiled, x).ok and not ea.find_breaks(compiled, x)

@@ -9,6 +9,7 @@ import sys
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from extautograd.tools.watcher import Watcher
 
 frozen = torch.no_grad()(lambda x: x * 2)
 SINE, LAYER = ea.external(np.sin), nn.Linear(2, 2).double()
+CONSTANT = torch.ones(2).double()
 LIBRARY = torch.library.Library("breaks", "FRAGMENT")
 LIBRARY.define("cube(Tensor x) -> Tensor")
 LIBRARY.impl("cube", lambda x: x.detach() ** 3, "CPU")
@@ -201,6 +203,17 @@ def test_no_all_clear_if_an_input_gets_no_gradient(fn, args, unreached):
     assert "No tensor left" not in str(found) and "ea.find_breaks" in found[0].source
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_no_all_clear_for_a_result_of_code_that_cannot_be_seen():
+    unit = torch.jit.CompilationUnit(
+        "def cut(x):\n  return 2 * x.detach()\ndef whole(x):\n  return 2 * x\n"
+    )
+    for op in (unit.cut, in_another_thread):
+        (found,) = ea.find_breaks(lambda x, op: op(x) + x, random(2), op)
+        assert found.operation == "unseen" and "op(x) + x" in found.source
+    assert not ea.find_breaks(lambda x: unit.whole(x) + x, random(2))
+
+
 def test_a_mask_need_not_reach_the_output():
     assert not ea.find_breaks(lambda x, mask: x[mask > 0], torch.ones(2), torch.ones(2))
 
@@ -264,6 +277,7 @@ PYBIND = """
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("square", [](at::Tensor x) { return x.detach() * x.detach(); });
   m.def("first", [](at::Tensor x) { return x.data_ptr<double>()[0]; });
+  m.def("converts", [](at::Tensor x) { return x.to(at::kFloat).detach().mul(2); });
   m.def("recorded", [](at::Tensor x) { return x * x; });
 }
 """
@@ -282,6 +296,9 @@ def test_a_pybind11_function_that_records_nothing():
         assert torch.autograd.grad((op(x) + x).sum(), x)[0].tolist() == [1, 1]  # It is cut.
         (found,) = ea.find_breaks(lambda x, op: op(x) + x, x, op)
         assert found.operation == "compiled" and "op(x) + x" in found.source
+    for op in (bound.converts, partial(bound.square)):  # A node that is lost, and a call from C.
+        (found,) = ea.find_breaks(lambda x, op: op(x) + x, x, op)
+        assert found.operation == "unseen"
     assert not ea.find_breaks(lambda x: (bound.recorded(x) + Square.apply(x)).sum().backward(), x)
 
 
@@ -329,6 +346,8 @@ def own_graph(array):
         training_step,
         lambda x: WHOLE(x) + torch.ops.breaks.composite(x) + torch.ops.aten.sin(x),
         lambda x: x + BARE(torch.ones(2)) + torch.from_numpy(np.ones(2)),
+        lambda x: x + SINE(CONSTANT) + torch.vmap(torch.sin)(CONSTANT) + copy.deepcopy(CONSTANT),
+        lambda x: x @ torch.func.jacrev(torch.sin)(CONSTANT),
         write_into_the_original,
         lambda x: torch.ones(2).detach().copy_(x),
         lambda x: x + torch.ones(2).to_sparse().detach(),
