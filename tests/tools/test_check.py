@@ -117,6 +117,11 @@ WRONG = {
     "no mark_dirty": (lambda x: Undeclared.apply(x.sin()).exp(), [X], "mark_dirty"),
     "no mark_dirty, last": (lambda x: Undeclared.apply(x.clone()), [X], "mark_dirty"),
     "beside a kink": (rule(lambda x: (x - 1).relu(), lambda g, x: 1.05 * g * (x > 1)), [X], "1.05"),
+    "a fast wave": (
+        rule(lambda x: (20 * x).sin(), lambda g, x: 20.6 * g * (20 * x).cos()),
+        [2 * X],
+        "1.03 times",
+    ),
     "beside a jump": (rule(lambda x: x + (x - 1.1).sign(), lambda g, x: 2 * g), [X], "2 times"),
     "steep": (rule(lambda x: (1e3 * (x - 1)).tanh(), lambda g, x: None), [leaf(1.0)], "None"),
     "shape": (rule(torch.sin, lambda g, x: g.T), [X], "of their shapes"),

@@ -22,6 +22,7 @@ REPEATS = 3  # Calls that look for randomness. A small dropout layer can draw on
 INEXACT_SHARE = 0.1  # A solver's error is at most this share of a slope, and so are its kinks.
 KINK_GAIN = 30  # The error is at most this many times the change of slope at one of its kinks.
 GRID = 33  # Points on which to look for a kink, over the widest step on both sides.
+GRIDS = 3  # Each spans the roughest part of the last. A kink stays rough, and a wave does not.
 ORDER = 6  # Differences of this order remove nearly all of a smooth function, but not of a kink.
 WORTH_QUOTING = 1e-3  # Of the largest miss. The values of a smaller one may be mostly round-off.
 _DISAGREE = (
@@ -142,14 +143,18 @@ def _is_rough(comparison: Comparison) -> bool:
     Between them its output is smooth, but has not quite the slope of the exact function.
     """
     i, row = _first(comparison.misses == comparison.misses.max())
-    steps = np.linspace(-WIDEST, WIDEST, GRID)
-    moves = (h * comparison.directions[i] for h in steps)
-    changes = [(comparison.weights[row] @ comparison.function.change(m)).item() for m in moves]
-    slopes = np.diff(changes) / np.diff(steps)
-    kink = np.nanmax(np.abs(np.diff(slopes, ORDER - 1))) / math.comb(ORDER - 1, ORDER // 2)
-    miss, most = comparison.misses[i, row].item(), INEXACT_SHARE * np.nanmedian(np.abs(slopes))
-    # A larger kink is the function's own, as in relu.
-    return bool(miss <= KINK_GAIN * kink and max(miss, kink) <= most)
+    direction, weights = comparison.directions[i], comparison.weights[row]
+    steps, miss = np.linspace(-WIDEST, WIDEST, GRID), comparison.misses.max().item()
+    for zoom in range(GRIDS):
+        changes = [(weights @ comparison.function.change(h * direction)).item() for h in steps]
+        slopes = np.diff(changes) / np.diff(steps)
+        kinks = np.nan_to_num(np.abs(np.diff(slopes, ORDER - 1))) / math.comb(ORDER - 1, ORDER // 2)
+        # A larger kink is the function's own, as in relu. On a finer grid, any jump looks large.
+        small = zoom > 0 or max(miss, kinks.max()) <= INEXACT_SHARE * np.nanmedian(np.abs(slopes))
+        if not small or miss > KINK_GAIN * kinks.max():
+            return False
+        steps = np.linspace(steps[kinks.argmax()], steps[kinks.argmax() + ORDER], GRID)
+    return True
 
 
 def _first(marked: Tensor) -> tuple[int, int]:
