@@ -87,3 +87,18 @@ def uncompiled(fn: Callable[P, R]) -> Callable[P, R]:
         return (guarded() if "torch._dynamo" in sys.modules else fn)(*args, **keywords)
 
     return run
+
+
+def nodes_made() -> int:
+    """A count that rises whenever this thread records a node."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def lacks_backward(name: str) -> bool:
+    """Whether `namespace::name` is a `torch.library.custom_op` with no backward registered."""
+    return getattr(torch._library.custom_ops.OPDEFS.get(name), "_backward_fn", True) is None
+
+
+def saved_by(node: Any) -> dict[str, Any]:
+    """A node's saved tensors by name, still packed. Unpacking them would rerun a checkpoint."""
+    return {n.removeprefix("_raw_saved_"): getattr(node, n) for n in dir(node) if "_raw_saved" in n}
