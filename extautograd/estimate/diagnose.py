@@ -112,6 +112,8 @@ def diagnose(fn: ArrayFunction, *examples: Any, **settings: Any) -> Diagnosis:
         reason = f"It has {inputs}, and its output follows its input, so straight-through will do."
     else:
         reason = f"It has {inputs}, and no stand-in is in reach. Expect noisy gradients."
+    if found["noise"] or not found["smooth"]:
+        reason += " If it solves an ODE, odeint is exact."
     wrap, keywords, calls_per_step = choice
     keywords |= settings
     spelt = "".join(f", {name}={_spelt(name, value)}" for name, value in keywords.items())

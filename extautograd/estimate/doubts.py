@@ -38,7 +38,7 @@ class Doubts:
                     f"its jumps and across them: {found.slope[at]:.2g}, which is used, and "
                     f"{found.other[at]:.2g}. The likely cause is a formula that cancels, or a "
                     "solver that stops at a tolerance or adapts its steps. Rewrite the formula, "
-                    "tighten the tolerance or fix the solver's steps."
+                    "or use odeint for an ODE and implicit for another solver."
                 )
 
     def note_audit(self, audit: Audit, missed: np.ndarray) -> None:
@@ -47,7 +47,8 @@ class Doubts:
             self.said["error bar"] = (
                 f"The slope of {self.name} along {element} is lost in noise, or in jumps: its "
                 f"error bar is {min(errors[s], 9.99):.0%} of the gradient's size. Near an optimum "
-                f"that is to be expected. Elsewhere make {self.name} more precise, or use smoothed."
+                f"that is to be expected. Elsewhere make {self.name} more precise, or use smoothed. "
+                "If it solves an ODE, use odeint."
             )
         if missed.any():
             self.said["miss"] = (
