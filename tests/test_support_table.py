@@ -72,7 +72,10 @@ FUNCTIONS = {
         torch.sin,
     ),
     "implicit": (ea.implicit(np.sqrt, lambda u, x: u * u - x), torch.sqrt),
-    "odeint": (lambda x: ea.odeint(lambda t, y: -y * y, x, [0, 0.2], rtol=1e-10)[-1], lambda x: x / (1 + x / 5)),
+    "odeint": (
+        lambda x: ea.odeint(lambda t, y: -y * y, x, [0, 0.2], rtol=1e-10)[-1],
+        lambda x: x / (1 + x / 5),
+    ),
     "differentiate_c": (lambda x: c_sine()(x), torch.sin),
     "finite_difference": ALL["finite_difference"],
     "smoothed": (ea.smoothed(linear, seed=0), lambda x: 2 * x.flip(0)),

@@ -89,6 +89,8 @@ def to_array(tensor: Tensor, dtype: np.dtype = FLOAT64) -> np.ndarray:
     try:
         view = tensor.numpy(force=True)  # Detaches, moves to the CPU and resolves a conjugate.
     except (RuntimeError, TypeError) as error:
+        if torch.compiler.is_exporting():  # Its tensors hold no values.
+            raise NotImplementedError(CANNOT_RECORD) from None
         if tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested):
             raise NotImplementedError(
                 "Outside code cannot read this tensor. is_grads_batched=True and vectorize=True "

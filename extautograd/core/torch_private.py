@@ -63,7 +63,7 @@ def enable_forward_mode() -> AbstractContextManager[Any]:
 
 
 def is_recording() -> bool:
-    """Whether `make_fx`, `torch.export` or `torch.func.linearize` is recording operations."""
+    """Whether `make_fx` or `torch.func.linearize` is recording operations."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 

@@ -47,8 +47,8 @@ class Doubts:
             self.said["error bar"] = (
                 f"The slope of {self.name} along {element} is lost in noise, or in jumps: its "
                 f"error bar is {min(errors[s], 9.99):.0%} of the gradient's size. Near an optimum "
-                f"that is to be expected. Elsewhere make {self.name} more precise, or use smoothed. "
-                "If it solves an ODE, use odeint."
+                f"that is to be expected. Elsewhere make {self.name} more precise, or use "
+                "smoothed. If it solves an ODE, use odeint."
             )
         if missed.any():
             self.said["miss"] = (

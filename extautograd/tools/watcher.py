@@ -38,7 +38,8 @@ class Watcher(TorchFunctionMode):
         self.found: dict[Any, Break] = {}  # By instruction, so that a call is listed once.
         # Tensors besides the outputs that a backward will reach: a loss, or what a checkpoint uses.
         self.roots: list[Tensor] = []
-        self.recording = True  # Grad mode as the user's code left it. A Function hides that.
+        # Grad mode as each of the user's frames left it, by id. A Function hides that.
+        self.grad_modes: dict[int, bool] = {}
         self.ran_backward = False  # Whether one without create_graph has filled `.grad`.
         self.nodes_before = 0  # The count of nodes when compiled code was last called.
         self.forward: FrameType | None = None  # Of the Function that is running.
@@ -99,8 +100,9 @@ class Watcher(TorchFunctionMode):
                 self.callee, self.own = frame, _arguments(frame)
         elif event in ("call", "c_call") and not self.forward:
             self.nodes_before = nodes_made()
-            if is_users(frame if event == "c_call" else frame.f_back or frame):
-                self.recording = torch.is_grad_enabled()
+            caller = frame if event == "c_call" else frame.f_back or frame
+            if is_users(caller):
+                self.grad_modes[id(caller)] = torch.is_grad_enabled()
         elif event == "c_return" and not self.forward and (operation := cuts.opaque(arg)):
             # Its arguments cannot be seen. If it recorded a node, it counts as a Function.
             site = Site(frame, self.base)
@@ -109,7 +111,9 @@ class Watcher(TorchFunctionMode):
 
     def _judge(self, func: Any, operands: list[Tensor], result: Any, site: Site) -> None:
         """Note the call if it is a cut."""
-        if self.forward and self.recording:
+        caller = Site(self.forward.f_back, self.base) if self.forward else site
+        recording = self.grad_modes.get(id(caller.user), True)
+        if self.forward and recording:
             captured = [x for x in operands if id(x) not in self.own]
             if module_name(self.forward) == "torch.utils.checkpoint":
                 self.roots += operands  # A reentrant one repeats this in backward, recorded.
@@ -119,10 +123,8 @@ class Watcher(TorchFunctionMode):
         elif operation := cuts.cut_by(func, operands, result):
             if named := [name for name in site.library if name in cuts.NAMED_BY_CALLER]:
                 self._note(named[-1], site)
-            elif not self.recording and (self.forward or site.trusted):
-                # Blame the line that calls the Function.
-                caller = Site(self.forward.f_back, self.base) if self.forward else site
-                self._note("no_grad", caller)
+            elif not recording and (self.forward or site.trusted):
+                self._note("no_grad", caller)  # The line that calls the Function.
             elif not site.trusted:
                 self._note(operation, site)
 

@@ -1,5 +1,6 @@
 import copy
 import cProfile
+import gc
 import inspect
 import io
 import logging
@@ -357,6 +358,17 @@ def own_graph(array):
 def test_what_is_no_cut(fn):
     found = ea.find_breaks(fn, random(2))
     assert not found and str(found) == "No tensor left the graph."
+
+
+def test_a_callback_inside_torchs_own_no_grad_is_no_cut():
+    layer, x, threshold = nn.LazyLinear(2, dtype=torch.float64), random(2), gc.get_threshold()
+    gc.callbacks.append(lambda *_: len(""))
+    gc.set_threshold(1, 10**6, 10**6)
+    try:
+        assert not ea.find_breaks(layer, x)
+    finally:
+        gc.set_threshold(*threshold)
+        gc.callbacks.pop()
 
 
 def test_every_cut_is_listed_once_in_order():
