@@ -66,7 +66,7 @@ site: $(READY)
 		--doctree-dir build/doctrees . build/site
 
 bench: $(READY)
-	for name in overhead jacobian steps executors sparse c_source solvers build; do \
+	for name in overhead jacobian steps executors sparse c_source solvers odes build; do \
 		$(BIN)python benchmarks/$$name.py || exit; \
 	done
 

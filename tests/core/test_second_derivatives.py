@@ -195,3 +195,17 @@ def test_a_bad_hvp_is_named():
         with_rules(hvp="auto")
     with pytest.raises(ValueError, match=r"The hvp of wave returned shape \(\) .* argument 0"):
         hessian(lambda x: with_rules(hvp=lambda *args: (0.0, 0.0))(x, K).sum(), random(3))
+
+
+@pytest.mark.parametrize("hvp", [wave_hvp, "estimate"])
+def test_a_loss_on_a_second_derivative_trains_later_weights(hvp):
+    def loss(f):
+        (slope,) = torch.autograd.grad(energy(f, x, w), x, create_graph=True)
+        (bend,) = torch.autograd.grad(slope[0], x, create_graph=True)
+        return bend.square().sum()
+
+    x, w, f = random(3), random(2), with_rules(hvp=hvp)
+    loss(f).backward(inputs=[w])
+    close(w.grad, torch.autograd.grad(loss(truth), w)[0], 1e-5)
+    with pytest.raises(NotImplementedError, match="gradient of wave has no second derivative"):
+        loss(f).backward()

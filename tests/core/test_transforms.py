@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from cases import ALL, SMOOTH, X
-from helpers import close, gradient, leaf
+from helpers import close, gradient, leaf, needs_jit_trace, random
 from torch.func import grad, jacfwd, jacrev, vmap
 from torch.utils.checkpoint import checkpoint
 
@@ -148,3 +148,37 @@ def test_two_devices_are_refused_unless_one_holds_a_cpu_scalar(device):
         f(X.to(device), X)
     scalar = leaf(2.0)
     close(gradient(lambda b: f(X.to(device), b), scalar), X.sum())
+
+
+@needs_jit_trace
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["external", "finite_difference", "implicit"])
+def test_a_trace_is_refused_with_the_way_out(name):
+    with pytest.raises(NotImplementedError, match=r"jit\.trace.* record torch.*custom_op"):
+        torch.jit.trace(lambda x: ALL[name][0](x), X)
+
+
+@pytest.mark.parametrize("name", ["external", "finite_difference", "implicit"])
+def test_a_full_graph_is_refused_with_the_way_out(name):
+    f = torch.compile(lambda x: ALL[name][0](x), fullgraph=True, backend="eager")
+    with pytest.raises(RuntimeError, match=r"fullgraph=True.* record torch.*custom_op"):
+        f(X)
+
+
+@pytest.mark.parametrize("in_dims", [(0, 0), (1, 0), (0, None)])
+def test_vmap_joins_its_axis_to_the_batch(in_dims):
+    def product(x, k):
+        calls.append(x.shape)
+        return np.sin(x) * k
+
+    def of(f):
+        return vmap(grad(lambda x, k: f(x, k).square().sum(), (0, 1)), in_dims)(x, k)
+
+    calls = []
+    f = ea.external(
+        product, vjp=lambda g, y, x, k: (g * np.cos(x) * k, g * np.sin(x)), batch_dims=1
+    )
+    x, k = random(5, 5, 3), random(5, 3) if in_dims[1] is None else random(5, 5, 3)
+    for got, expected in zip(of(f), of(lambda x, k: x.sin() * k), strict=True):
+        close(got, expected)
+    assert calls == [(25, 3)]

@@ -423,3 +423,62 @@ def test_bad_settings(options, words):
 def test_a_result_that_was_edited_in_place_is_refused():
     with pytest.raises(RuntimeError, match="inplace"):
         cube_root(leaf([1.0, 8.0])).add_(1).sum().backward()
+
+
+def reaction(points, cubed):
+    """-u'' + 10 u^3 = f, where `cubed` computes the residual's u^3."""
+    bend = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(points, points))
+    bend = bend * (points + 1) ** 2
+
+    def jacobian(u):
+        return (bend + scipy.sparse.diags_array(30 * u**2)).tocsc()
+
+    def solver(f):
+        u = np.ones(points)
+        for _ in range(20):
+            u = u - scipy.sparse.linalg.spsolve(jacobian(u), bend @ u + 10 * u**3 - f)
+        return u
+
+    def residual(u, f):
+        rim = u.new_zeros(1)
+        return -u.diff(2, 0, rim, rim) * (points + 1) ** 2 + 10 * cubed(u) - f
+
+    f = np.full(points, 20.0)
+    truth = scipy.sparse.linalg.spsolve(jacobian(solver(f)), np.ones(points))
+    return ea.implicit(solver, residual), leaf(f), truth
+
+
+@pytest.mark.parametrize("points", [10, 100, 1000])
+def test_a_term_that_leaves_torch_is_found_on_any_mesh(points):
+    f, source, _ = reaction(points, lambda u: torch.from_numpy(u.numpy(force=True) ** 3))
+    with pytest.warns(ea.EstimateWarning, match="depends on u in a way"):
+        gradient(f, source)
+
+
+def test_a_detach_that_changes_no_derivative_is_no_fault():
+    def cubed(u):
+        scale = u.detach().abs().max()
+        return (u / scale) ** 3 * scale**3
+
+    f, source, truth = reaction(100, cubed)
+    close(gradient(f, source), truth, 1e-8)
+
+
+def test_a_residual_that_reads_a_loop_variable_is_refused():
+    u = x = leaf([1.0])
+    for step in (1.0, 0.01):
+        u = ea.implicit(lambda x: x / (1 + step), lambda u, x: u * (1 + step) - x)(u)  # noqa: B023
+    with pytest.raises(RuntimeError, match="have changed since the call"):
+        torch.autograd.grad(u, x)
+
+
+def test_dropout_in_a_residual_is_called_random():
+    f = ea.implicit(np.copy, lambda u, x: u - torch.nn.functional.dropout(x))
+    with pytest.raises(RuntimeError, match="are random"):
+        gradient(f, leaf(np.linspace(1, 2, 40)))
+
+
+def test_a_minimum_on_a_bound_is_told_of_bounds():
+    f = ea.implicit(lambda x: np.maximum(x, 0), lambda u, x: u - x)
+    with pytest.warns(ea.EstimateWarning, match="A bound or a constraint"):
+        gradient(f, leaf([1.0, -1.0]))
