@@ -64,8 +64,9 @@ STIFF = Problem(
 )
 
 
-def ours(problem: Problem, k: Tensor) -> Tensor:
-    return ea.odeint(problem.rates, torch.tensor(problem.y0), torch.tensor(problem.t), args=(k,))
+def ours(problem: Problem, k: Tensor, **options: Any) -> Tensor:
+    y0, t = torch.tensor(problem.y0), torch.tensor(problem.t)
+    return ea.odeint(problem.rates, y0, t, args=(k,), **options)
 
 
 def by_differences(problem: Problem, k: Tensor) -> Tensor:
@@ -111,7 +112,8 @@ def beside_peers(title: str, problem: Problem, truth: np.ndarray) -> None:
 def at_length(end: int) -> None:
     PLAIN.gradient(ours)  # torch imports more on its first backward.
     problem, start = replace(PLAIN, t=np.linspace(0, end, 11)), peak_bytes()
-    taken = seconds(partial(problem.gradient, ours))
+    # Errors add up over hundreds of orbits, so the tolerances are tighter.
+    taken = seconds(partial(problem.gradient, partial(ours, rtol=1e-10, atol=1e-12)))
     print(f"Lotka-Volterra to t = {end}: {taken:.2f} s, {(peak_bytes() - start) / 1e6:.0f} MB")
 
 
@@ -119,7 +121,7 @@ def main() -> None:
     torch.set_num_threads(1)
     if len(sys.argv) > 1:
         return at_length(int(sys.argv[1]))
-    for end in (100, 1000):  # A process each, since a process's peak never falls.
+    for end in (200, 2000):  # A process each, since a process's peak never falls.
         subprocess.run([sys.executable, __file__, str(end)], check=True)
     beside_peers("Lotka-Volterra", PLAIN, PLAIN.by_complex_step("DOP853"))
     beside_peers("Robertson", STIFF, STIFF.by_complex_step("BDF"))

@@ -63,7 +63,7 @@ def find_switch(mesh: Mesh, moving: Sequence[bool]) -> float | None:
     for i in [0, *(i + 1 for i in range(2, len(x)) if moving[i])]:
         nudge = NUDGE * shaken(point[i].where(point[i] != 0, 1) if i else mesh.sizes)
         for moved in (point[i] + nudge, point[i] - nudge):
-            state, *inputs = *point[:i], moved, *point[i + 1 :]
+            state, *inputs = [*point[:i], moved, *point[i + 1 :]]
             crossed = ((call.slopes(t, state, inputs) - rates).abs() > jump / 2).flatten(2).any(2)
             if crossed.any():
                 return float(t[crossed][0])
@@ -81,7 +81,8 @@ def warn_of_error(mesh: Mesh, in_derivative: float, tolerance: float) -> None:
     call, sizes = mesh.call, mesh.stages.abs().amax((0, 1))
     # An unknown may stay below atol. If all of them do, atol is too large for these units.
     small = torch.minimum(100 * call.atol / tolerance, sizes.amax(1, keepdim=True))
-    in_result = (mesh.error[mesh.outputs[1:] - 1, -1] / (sizes + small)).nan_to_num().abs().max()
+    errors = mesh.error[mesh.outputs[1:] - 1, -1] / (sizes + small)
+    in_result = float(errors.nan_to_num().abs().max())
     if max(in_result, in_derivative) > tolerance:
         call.wrapper._warn(
             "miss",
