@@ -63,8 +63,9 @@ def find_switch(mesh: Mesh, moving: Sequence[bool]) -> float | None:
     for i in [0, *(i + 1 for i in range(2, len(x)) if moving[i])]:
         nudge = NUDGE * shaken(point[i].where(point[i] != 0, 1) if i else mesh.sizes)
         for moved in (point[i] + nudge, point[i] - nudge):
-            state, *inputs = [*point[:i], moved, *point[i + 1 :]]
-            crossed = ((call.slopes(t, state, inputs) - rates).abs() > jump / 2).flatten(2).any(2)
+            nudged = [*point[:i], moved, *point[i + 1 :]]
+            change = call.slopes(t, nudged[0], nudged[1:]) - rates
+            crossed = (change.abs() > jump / 2).flatten(2).any(2)
             if crossed.any():
                 return float(t[crossed][0])
     return None
