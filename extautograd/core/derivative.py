@@ -92,7 +92,7 @@ class Derivative:
         if not may_be_differentiated():
             return self.run([*point, None], *vectors)  # Spared a second Function.
         n, link = len(self.call.arguments.paths), None
-        if len(vectors) == self.call.order:
+        if len(vectors) == self.call.order:  # `link` is empty, and its backward raises.
             name = ["", "The gradient of "][len(vectors) - 1] + self.call.label
             refusal = Rule(lambda x, _: (x[0].new_empty(*x[0].shape, 0),), name, True, _ADVICE)
             (link,) = refusal(list(filter(is_variable, point[:n])), ())

@@ -61,7 +61,10 @@ def implicit(
 
 
 class Implicit(Function):
-    """`grad_x = -(dr/dx)^T J^-T grad_u`. Call as `apply(solver, residual, *inputs)`."""
+    """`grad_x = -(dr/dx)^T J^-T grad_u`.
+
+    Call as `apply(solver, residual, *inputs)`, which joins the first two in an `Equation`.
+    """
 
     @staticmethod
     def forward(equation: Equation | LinearEquation, *x: Tensor) -> Tensor:

@@ -76,6 +76,8 @@ class Collocation(RefinedCall):
     def solution(self, mesh: Mesh, *x: Tensor) -> Tensor:
         """`y(t)`. The outside solver has found the stages, and the mesh solves with `dr/dY`."""
         residual = partial(self.residual, mesh)
-        equation = Equation(self, lambda *_: mesh.stages.clone(), residual, lambda *_: mesh)
+        equation = Equation(
+            self, solve=lambda *_: mesh.stages.clone(), residual=residual, factorise=lambda *_: mesh
+        )
         stages = Implicit.apply(equation, *x)
         return self.unpacked(torch.cat([self.packed(x[1])[None], stages[:, -1]])[mesh.outputs])

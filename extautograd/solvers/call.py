@@ -31,6 +31,7 @@ class TorchCall(Call):
         self.modules = _Modules(owner for owner in owners if isinstance(owner, nn.Module))
         weights = dict([*self.modules.named_parameters(), *self.modules.named_buffers()])
         self.weights, self._inputs = list(weights), [*x, *weights.values()]
+        # The weights pose as keywords, so that a message can name them. `fill` drops them.
         last = pytree.SequenceKey(len(args))
         paths = [(last, pytree.MappingKey(name.partition(".")[2])) for name in weights]
         super().__init__(wrapper, form._replace(paths=form.paths + paths))
@@ -58,15 +59,15 @@ class TorchCall(Call):
     def record(self, equations: Equations, point: Sequence[Tensor]) -> None:
         """Note what the equations give now, for `require_unchanged`."""
         if self.recorded is not None:
-            self.recorded[digest(point)] = _beside(equations, point)
+            self.recorded[digest(point)] = _values_nearby(equations, point)
 
     def require_unchanged(self, equations: Equations, point: Sequence[Tensor], noise: Any) -> None:
         def differs(old: np.ndarray) -> bool:
-            return bool((abs(_beside(equations, point) - old) > noise).any())
+            return bool((abs(_values_nearby(equations, point) - old) > noise).any())
 
         if (old := (self.recorded or {}).get(digest(point))) is None or not differs(old):
             return
-        if differs(_beside(equations, point)):
+        if differs(_values_nearby(equations, point)):
             raise RuntimeError(
                 f"The equations of {self.name} are random: two runs at one point differ. Turn "
                 "dropout off with .eval(), or draw the noise first and pass it as an argument."
@@ -83,7 +84,7 @@ def digest(tensors: Sequence[Tensor]) -> bytes:
     return hashlib.blake2b(b"".join(flat(tensor).tobytes() for tensor in tensors)).digest()
 
 
-def _beside(equations: Equations, point: Sequence[Tensor]) -> np.ndarray:
+def _values_nearby(equations: Equations, point: Sequence[Tensor]) -> np.ndarray:
     """Not at the point itself, where a factor of zero can hide a change in another factor."""
 
     def moved(x: Tensor) -> Tensor:

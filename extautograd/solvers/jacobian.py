@@ -42,7 +42,8 @@ class Jacobian:
         pairs = zip(point, [True, *moving], strict=True)
         near = [x + self.eps**0.5 * shaken(x) if moves else x for x, moves in pairs]
         terms = np.nan_to_num(abs(attempt(call.residual, near) - flat(at.r)) / self.eps**0.5)
-        call.require_unchanged(call.residual, point, linear.ROUNDING * self.eps * terms)
+        self.rounding = linear.ROUNDING * self.eps * terms
+        call.require_unchanged(call.residual, point, self.rounding)
         self.system = self._system(at)
         du, adjoint, self.scales = self.system.most_sensitive(self.u)
         self.weights = at.tensor(adjoint / abs(adjoint).max())
@@ -61,6 +62,8 @@ class Jacobian:
         self._check_solution(at, terms)
 
     def solve(self, b: Tensor, transpose: bool) -> Tensor:
+        # A graph that is retained outlives the first test.
+        self.call.require_unchanged(self.call.residual, self.point, self.rounding)
         v = self.system.solve(grad := flat(b), transpose)
         if transpose and np.isfinite(grad).all():  # grad_u * miss is the error of the loss.
             weighted = abs(grad) * self.miss
@@ -71,7 +74,7 @@ class Jacobian:
     def _system(self, at: products.Linearisation) -> linear.LinearSystem:
         settings, table = self.call.settings, self.call.table
         samples, n = len(self.u) // table.size, table.size
-        # Both parts of a complex unknown are one element of the pattern.
+        # Both parts of a complex unknown are one element of the pattern: 0, 0, 1, 1 and so on.
         is_part = np.repeat(table.is_complex, [own.stop - own.start for own in table.columns])
         elements = np.ceil(np.cumsum(1 - is_part / 2)).astype(int) - 1
         causes = ["the samples of batch_dims depend on each other"] * (samples > 1)

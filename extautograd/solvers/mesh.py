@@ -23,7 +23,7 @@ NODES = torch.from_numpy(np.array([(4 - 6**0.5) / 10, (4 + 6**0.5) / 10, 1]))
 _POWERS = torch.vander(NODES, increasing=True)
 WEIGHTS = _POWERS * NODES[:, None] / torch.arange(1, 4, device="cpu") @ _POWERS.inverse()
 MOST_NUMBERS = 250_000_000  # In the blocks of one mesh, which is 2 GB.
-FEWEST_STEPS, MOST_STEPS = 16, 1_000_000
+FEWEST_STEPS, MOST_STEPS = 64, 1_000_000
 LINEAR = 1e-6  # A relative change of the path to which its derivatives respond in proportion.
 DIES = -12  # A mode whose logarithm falls by more than this in a step need not be followed.
 
@@ -55,7 +55,7 @@ class Mesh:
         return Mesh(self.call, self.x, self.states, times, torch.from_numpy(ends)[self.outputs])
 
     def resolved(self) -> "Mesh":
-        """Cut until no mode turns by more than a radian in a step, or grows by more than `e`.
+        """Cut until no mode turns by more than a radian in a step, or grows by a factor above e.
 
         A path at rest has long steps. Radau damps such a mode away on them and on their halves
         alike, so comparing those two would not show it.
@@ -129,14 +129,15 @@ class Mesh:
                 "Keep the state inside its domain, as (y.clamp(min=0) + 1e-12).sqrt() does."
             )
         signs = random_signs(shape)
-        miss = at.product(signs, True) - (signs[..., None, :] @ found).ravel()
-        if abs(miss).max() > 1e-5 * abs(found).max():
+        miss = at.product(signs, True).reshape(shape) - (signs[..., None, :] @ found)[..., 0, :]
+        columns = abs(found).max((0, 1, 3))  # Each is judged alone, or a stiff one would hide it.
+        if (abs(miss) > 1e-5 * columns + 1e-14 * columns.max()).any():
             raise RuntimeError(f"In {call.name}, the samples of batch_dims depend on each other.")
         return found
 
 
 def first_mesh(call: RatesCall, x: Sequence[Tensor], steps: np.ndarray, states: Any) -> Mesh:
-    """Every second of the solver's `steps`, so that halving gives about its own, and the times."""
+    """The output times, and every second of the solver's `steps`, which halving restores."""
     t = to_array(x[0])
     times = np.r_[t, steps[(steps > t.min()) & (steps < t.max())][1::2]]
     require_room(call, 2 * len(times))

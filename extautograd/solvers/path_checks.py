@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -10,8 +11,8 @@ from extautograd.solvers.mesh import Mesh
 from extautograd.solvers.residual_checks import cut_message, find_cut, shaken
 
 SMALLEST_JUMP = 1e-4  # As a share of the rates beside it.
-HALVINGS = 40  # They leave 1e-12 of a step,
-NUDGE = 1e-10  # so a switch that moves by this share has left that bracket.
+HALVINGS = 40  # They leave 1e-12 of a step, and a switch that is nudged leaves that bracket.
+STATE_NUDGE, ARGUMENT_NUDGE = 1e-10, 1e-5  # An argument may be a small offset to a large time.
 
 
 def require_differentiable(mesh: Mesh, moving: Sequence[bool]) -> None:
@@ -26,8 +27,9 @@ def require_differentiable(mesh: Mesh, moving: Sequence[bool]) -> None:
     if (time := find_switch(mesh, moving)) is not None:
         raise RuntimeError(
             f"{call.name} jumps at t = {time:.6g}, at a switch that depends on the state or on an "
-            "argument. The derivative would miss how that time moves. Find the time with implicit, "
-            "and call odeint on each side, as docs/odes.md shows. Or smooth it with a sigmoid."
+            "argument, or lies at a time in t that needs a gradient. The derivative would miss how "
+            "that time moves. Find the time with implicit, and call odeint on each side, as "
+            "docs/odes.md shows. Or smooth it with a sigmoid."
         )
     # The response to a steady push, in which a term counts as much as it does in a gradient.
     tangent = mesh.solve(mesh.stages.abs() * shaken(torch.ones_like(mesh.sizes)), False)
@@ -48,6 +50,7 @@ def find_switch(mesh: Mesh, moving: Sequence[bool]) -> float | None:
     unseen = (call.integrator.rtol * mesh.sizes + call.atol) / abs(times[-1] - times[0])
     least = SMALLEST_JUMP * (size[:-1] + size[1:]) + unseen
     t, y = (torch.stack([v[:-1], v[1:]], 1) for v in (times, states))  # The ends of each bracket.
+    step = torch.arange(len(t), device="cpu")
     for _ in range(HALVINGS):
         t, y = _with_middles(_with_middles(t)), _with_middles(_with_middles(y))
         bends = call.slopes(t, y, x).diff(n=2, dim=1)[:, ::2].abs() / least[:, None]
@@ -55,19 +58,23 @@ def find_switch(mesh: Mesh, moving: Sequence[bool]) -> float | None:
         if not len(kept := (worst > 1).nonzero()):
             return None
         ends = 2 * half[kept] + torch.tensor([0, 2], device="cpu")
-        t, y, least = t[kept, ends], y[kept, ends], least[kept[:, 0]]
+        t, y, least, step = t[kept, ends], y[kept, ends], least[kept[:, 0]], step[kept[:, 0]]
 
-    # A switch at a fixed time is harmless. Any other crosses an end of its bracket when nudged.
-    rates, point = call.slopes(t, y, x), [y, *x]
-    jump = rates.diff(dim=1).abs().maximum(least[:, None])
-    for i in [0, *(i + 1 for i in range(2, len(x)) if moving[i])]:
-        nudge = NUDGE * shaken(point[i].where(point[i] != 0, 1) if i else mesh.sizes)
-        for moved in (point[i] + nudge, point[i] - nudge):
-            nudged = [*point[:i], moved, *point[i + 1 :]]
-            change = call.slopes(t, nudged[0], nudged[1:]) - rates
-            crossed = (change.abs() > jump / 2).flatten(2).any(2)
-            if crossed.any():
-                return float(t[crossed][0])
+    # A time in t that moves drags its two steps along, and any jump in them.
+    dragged = torch.isin(step, torch.cat([mesh.outputs - 1, mesh.outputs]))
+    if moving[0] and dragged.any():
+        return float(t[dragged][0, 0])
+    # Elsewhere a switch at a fixed time is harmless. Any other leaves its bracket when nudged.
+    nudges = {0: STATE_NUDGE * shaken(mesh.sizes)}
+    for i in (i for i in range(2, len(x)) if moving[i]):
+        nudges[i + 1] = ARGUMENT_NUDGE * shaken(x[i].where(x[i] != 0, 1))
+    jump, point = call.slopes(t, y, x).diff(dim=1)[:, 0], [y, *x]
+    for (i, nudge), sign in product(nudges.items(), (1, -1)):
+        nudged = [*point[:i], point[i] + sign * nudge, *point[i + 1 :]]
+        change = call.slopes(t, nudged[0], nudged[1:]).diff(dim=1)[:, 0] - jump
+        left = ((jump.abs() > least) & (change.abs() > jump.abs() / 2)).flatten(1).any(1)
+        if left.any():
+            return float(t[left][0, 0])
     return None
 
 

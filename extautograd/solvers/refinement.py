@@ -56,12 +56,12 @@ class RefinedCall(RatesCall, OutsideCall):
 
     def pull_back(self, needed: Sequence[bool], point: Vector, *vectors: Vector) -> Vector:
         path, grad = self._path(point), _copied(vectors[0][0])
-        found = self._settled(path, needed, grad, vectors[1:])
+        found = self._refined(path, needed, grad, vectors[1:])
         pairs = zip(found, point, strict=True)
         return [own if own is None else to_derivative(to_array(own), x) for own, x in pairs]
 
     def push_forward(self, point: Vector, *tangents: Vector, nested: bool) -> Vector:
-        (found,) = self._settled(self._path(point), [False] * len(point), None, tangents)
+        (found,) = self._refined(self._path(point), [False] * len(point), None, tangents)
         return [to_tensor(to_array(found), *placement(point[1:]))]
 
     def release(self, point: Vector) -> None:
@@ -78,17 +78,17 @@ class RefinedCall(RatesCall, OutsideCall):
 
     def _mesh(self, path: Path, halvings: int) -> Mesh:
         if not path.meshes:
-            self.require_same_rates(path.x)
             path.meshes.append(first_mesh(self, path.x, path.steps, path.states))
         while len(path.meshes) <= halvings:
             path.meshes.append(path.meshes[-1].split(np.full(len(path.meshes[-1].h), 2)))
         return path.meshes[halvings]
 
-    def _settled(self, path: Path, needed: Sequence[bool], grad: Any, given: Vector) -> Vector:
+    def _refined(self, path: Path, needed: Sequence[bool], grad: Any, given: Vector) -> Vector:
         """The derivative along each of the `given` tangents, pulled back by any `grad`."""
+        self.require_same_rates(path.x)
         # torch gives zeros for an input that is held fixed. The rates need no derivative in that.
         tangents = [[_copied(t) if t is not None and t.any() else None for t in dx] for dx in given]
-        for dx in tangents:
+        for dx in tangents:  # A jvp needs one tangent at least, and y0 can always have one.
             dx[1] = torch.zeros_like(path.x[1]) if dx[1] is None else dx[1]
         moving = tuple(n or any(dx[i] is not None for dx in tangents) for i, n in enumerate(needed))
 
@@ -104,15 +104,19 @@ class RefinedCall(RatesCall, OutsideCall):
         new, rtol = derivative(self._mesh(path, 0)), self.integrator.rtol
         if not all(v is None or v.isfinite().all() for dx in [[grad], *tangents] for v in dx):
             return new  # Loss scaling relies on overflows passing through.
-        change, doubtful = partial(self._change, path, grad, tangents), max(DOUBTFUL, 30 * rtol)
+        change, warn_above = partial(self._change, path, grad, tangents), max(DOUBTFUL, 30 * rtol)
+        changes = []
         for halvings in count(1):
             old, new = new, derivative(mesh := self._mesh(path, halvings))
-            enough = halvings >= MOST_HALVINGS and len(mesh.h) > FEW_STEPS
+            at_limit = halvings >= MOST_HALVINGS and len(mesh.h) > FEW_STEPS
+            changes.append(change(old, new, _at_least_one))
+            # Slow convergence means rough rates, on which two meshes can agree by chance.
+            error = max(changes[-2:]) if halvings > 2 else changes[-1]
             # Each halving costs twice as much as the last, so less is asked of it.
-            still = change(old, new, _at_least_one) <= min(25 * rtol * 4**halvings, doubtful)
-            if still or enough or not has_room(self, 2 * len(mesh.h)):
+            converged = error <= min(25 * rtol * 4**halvings, warn_above)
+            if converged or at_limit or not has_room(self, 2 * len(mesh.h)):
                 break
-        if not still and (error := change(old, new, _own_size)) > doubtful:
+        if not converged and (error := change(old, new, _own_size)) > warn_above:
             self.wrapper._warn(
                 "mesh",
                 f"The derivative through {self.name} still changed by {error:.1e} on going to "
@@ -124,7 +128,7 @@ class RefinedCall(RatesCall, OutsideCall):
         nudged, share = self._mesh(path, halvings - 1).nudged
         pairs = zip(old, derivative(nudged), strict=True)
         corrected = [a if a is None else a + (b - a) / share for a, b in pairs]
-        warn_of_error(mesh, change(corrected, old, _own_size), doubtful)
+        warn_of_error(mesh, change(corrected, old, _own_size), warn_above)
         return new
 
     def _change(

@@ -482,3 +482,12 @@ def test_a_minimum_on_a_bound_is_told_of_bounds():
     f = ea.implicit(lambda x: np.maximum(x, 0), lambda u, x: u - x)
     with pytest.warns(ea.EstimateWarning, match="A bound or a constraint"):
         gradient(f, leaf([1.0, -1.0]))
+
+
+def test_a_residual_that_changes_between_two_backward_passes_is_refused():
+    gain = 2
+    u = ea.implicit(lambda x: gain * x, lambda u, x: u - gain * x)(leaf(1.0))
+    u.backward(retain_graph=True)
+    gain = 5
+    with pytest.raises(RuntimeError, match="have changed since the call"):
+        u.backward()

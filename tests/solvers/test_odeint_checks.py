@@ -213,3 +213,45 @@ def test_backward_frees_the_path_while_the_result_lives():
         assert [path() for path in paths] == [None]
     finally:
         gc.enable()
+
+
+def test_an_output_time_on_a_switch_is_refused_only_if_it_needs_a_gradient():
+    def rates(t, y, k):
+        return k * torch.where(t < 1, 1.0, 3.0)
+
+    with pytest.raises(RuntimeError, match="a time in t that needs a gradient"):
+        differentiate(rates, t=leaf([0, 1, 2]))
+    assert differentiate(rates, t=[0, 1, 2]).item() == pytest.approx(4, 1e-5)
+    differentiate(rates, t=(t := leaf([0, 0.7, 2])))
+    assert t.grad.tolist() == pytest.approx([-1.3, 0, 3.9], abs=1e-6)
+
+
+@pytest.mark.parametrize("start", [1.0, 1e3, 1e6])
+def test_a_switch_that_an_argument_delays_slightly_is_refused(start):
+    with pytest.raises(RuntimeError, match="jumps at t"):
+        differentiate(lambda t, y, k: torch.where(t < start + k / 10, 1.0, 3.0), t=[0, 2 * start])
+
+
+def test_a_stiff_unknown_does_not_hide_samples_that_interact():
+    def rates(t, y, k):
+        return torch.stack([-1e6 * y[:, 0], y[:, 1].mean() - k * y[:, 1]], 1)
+
+    with pytest.raises(RuntimeError, match="depend on each other"):
+        differentiate(rates, [[0, 1], [0, 2]], batch_dims=1)
+
+
+@pytest.mark.parametrize("middle", [0.7, 1.4, 1.6])
+def test_a_narrow_control_that_starts_at_zero_has_its_gradient(middle):
+    def rates(t, y, k):
+        return (k - 1.3) * (-(((t - middle) / 0.001) ** 2)).exp() / 0.001
+
+    assert differentiate(rates, 1.0).item() == pytest.approx(math.sqrt(math.pi), 1e-4)
+
+
+def test_rates_that_change_between_two_backward_passes_are_refused():
+    gain, k = 2, leaf(1.0)
+    y = ea.odeint(lambda t, y, k: gain * k - y, leaf(1.0), [0, 1], args=(k,))[-1]
+    y.backward(retain_graph=True)
+    gain = 5
+    with pytest.raises(RuntimeError, match="have changed since the call"):
+        y.backward()
