@@ -33,7 +33,7 @@ CHANGES = {
     "tanh, sin and exp": "tanh(right - here) - tanh(here - left) + sin(here) * exp(-here * here)",
     "arithmetic alone": "left - 2 * here + right + 0.1 * x[i] * here * (1 - here)",
 }
-INPUTS, ROUNDS = 1000, 40
+INPUTS, ROUNDS = 1000, 2000
 
 
 def tape_mb(gradient: Callable[[], object]) -> int:
@@ -58,12 +58,10 @@ def measure(name: str, steps: int) -> None:
     x = torch.rand(INPUTS, dtype=torch.float64, requires_grad=True)
     array, y = x.detach().numpy(), np.zeros(1)
     runs = [lambda: torch.autograd.grad(f(x), x), lambda: plain(INPUTS, array, y)]
-    # In turn, so that a busy spell slows both.
-    times = [
-        [timeit.timeit(run, number=1, timer=time.process_time) for run in runs]
-        for _ in range(ROUNDS)
-    ]
-    ours, peer = map(min, zip(*times, strict=True))
+    runs[0]()  # The first derivative has the full test, and later ones have it now and again.
+    # By the clock, since the routine runs in another process. In turn, so that load slows both.
+    times = [[timeit.timeit(run, number=1) for run in runs] for _ in range(ROUNDS)]
+    ours, peer = np.mean(times, 0)
     label = f"differentiate_c / plain C ({1000 * peer:.2f} ms), {name}, {steps} steps"
     print(f"{label:<66} {ours / peer:7.2f}x  tape {tape_mb(runs[0])} MB, build {build:.1f} s")
 
