@@ -62,7 +62,7 @@ class Mesh:
         """
         modes = np.linalg.eigvals(self.derivatives[:, -1]) * self.h[:, None, None]
         turns = np.where(modes.real > DIES, abs(modes.imag) + modes.real.clip(0), 0).max((1, 2))
-        pieces = np.ceil(np.maximum(turns, FEWEST_STEPS * self.h / self.h.sum())).clip(1)
+        pieces = np.ceil(turns).clip(1)
         return self.split(pieces) if pieces.max() > 1 else self
 
     def solve(self, b: Tensor, transpose: bool) -> Tensor:
@@ -139,7 +139,8 @@ class Mesh:
 def first_mesh(call: RatesCall, x: Sequence[Tensor], steps: np.ndarray, states: Any) -> Mesh:
     """The output times, and every second of the solver's `steps`, which halving restores."""
     t = to_array(x[0])
-    times = np.r_[t, steps[(steps > t.min()) & (steps < t.max())][1::2]]
+    grid = np.linspace(t[0], t[-1], FEWEST_STEPS + 1)[1:-1]  # For what the path does not show.
+    times = np.r_[t, grid, steps[(steps > t.min()) & (steps < t.max())][1::2]]
     require_room(call, 2 * len(times))
     order = np.argsort(times * np.sign(t[-1] - t[0]), kind="stable")
     outputs = torch.from_numpy(order.argsort()[: len(t)])
