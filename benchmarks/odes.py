@@ -9,7 +9,7 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -64,9 +64,8 @@ STIFF = Problem(
 )
 
 
-def ours(problem: Problem, k: Tensor, **options: Any) -> Tensor:
-    y0, t = torch.tensor(problem.y0), torch.tensor(problem.t)
-    return ea.odeint(problem.rates, y0, t, args=(k,), **options)
+def ours(problem: Problem, k: Tensor) -> Tensor:
+    return ea.odeint(problem.rates, torch.tensor(problem.y0), torch.tensor(problem.t), args=(k,))
 
 
 def by_differences(problem: Problem, k: Tensor) -> Tensor:
@@ -109,19 +108,24 @@ def beside_peers(title: str, problem: Problem, truth: np.ndarray) -> None:
     print(f"{title}, odeint and its gradient / its solve alone: {both / alone:.2f}x")
 
 
+def pendulum(t: Tensor, y: Tensor, k: Tensor) -> Tensor:
+    """It is driven and damped, so each span of time takes the same number of steps."""
+    return torch.stack([y[1], k[0] * t.cos() - k[1] * y[1] - y[0].sin()])
+
+
 def at_length(end: int) -> None:
     PLAIN.gradient(ours)  # torch imports more on its first backward.
-    problem, start = replace(PLAIN, t=np.linspace(0, end, 11)), peak_bytes()
-    # Errors add up over hundreds of orbits, so the tolerances are tighter.
-    taken = seconds(partial(problem.gradient, partial(ours, rtol=1e-10, atol=1e-12)))
-    print(f"Lotka-Volterra to t = {end}: {taken:.2f} s, {(peak_bytes() - start) / 1e6:.0f} MB")
+    problem = Problem(pendulum, np.zeros(2), np.linspace(0, end, 11), np.array([0.3, 0.5]))
+    start = peak_bytes()
+    taken = seconds(partial(problem.gradient, ours))
+    print(f"A pendulum to t = {end}: {taken:.2f} s, {(peak_bytes() - start) / 1e6:.0f} MB")
 
 
 def main() -> None:
     torch.set_num_threads(1)
     if len(sys.argv) > 1:
         return at_length(int(sys.argv[1]))
-    for end in (200, 2000):  # A process each, since a process's peak never falls.
+    for end in (1000, 10_000):  # A process each, since a process's peak never falls.
         subprocess.run([sys.executable, __file__, str(end)], check=True)
     beside_peers("Lotka-Volterra", PLAIN, PLAIN.by_complex_step("DOP853"))
     beside_peers("Robertson", STIFF, STIFF.by_complex_step("BDF"))

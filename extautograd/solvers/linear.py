@@ -134,8 +134,11 @@ def _lu(A: Any) -> Product:
         return lambda b, transpose: b * np.inf
     # SuperLU frees its memory only in the thread that allocated it, so its factors are copied out:
     # A = L diag(pivots) M^T, up to the order of rows and columns.
-    pivots, orders = factors.U.diagonal(), (factors.perm_r.copy(), factors.perm_c.copy())
-    L, M = factors.L.sorted_indices(), (factors.U / pivots[:, None]).T.tocsc()
+    L, U, orders = factors.L, factors.U, (factors.perm_r.copy(), factors.perm_c.copy())
+    del factors
+    pivots, M = U.diagonal(), U.T.tocsc()
+    M.data /= np.repeat(pivots, np.diff(M.indptr))
+    L.sort_indices()
     options = {"unit_diagonal": True, "overwrite_A": True}  # It writes only ones, on the diagonal.
 
     def solve(b: np.ndarray, transpose: bool) -> np.ndarray:
