@@ -125,7 +125,7 @@ def main() -> None:
     torch.set_num_threads(1)
     if len(sys.argv) > 1:
         return at_length(int(sys.argv[1]))
-    for end in (1000, 10_000):  # A process each, since a process's peak never falls.
+    for end in (500, 5000):  # A process each, since a process's peak never falls.
         subprocess.run([sys.executable, __file__, str(end)], check=True)
     beside_peers("Lotka-Volterra", PLAIN, PLAIN.by_complex_step("DOP853"))
     beside_peers("Robertson", STIFF, STIFF.by_complex_step("BDF"))

@@ -48,7 +48,7 @@ class Integrator:
             elif stepper.t == times[-1]:
                 failure = failure or "Its steps have shrunk to nothing."
             elif len(times) > MOST_STEPS:
-                failure = f"It has taken {MOST_STEPS:,} steps."
+                failure = f"It has taken {MOST_STEPS:,} steps. Solve a long span in several calls."
             if failure:
                 raise RuntimeError(
                     f"The solver stopped at t = {times[-1]:.6g}, short of {t[-1]:.6g}. {failure} "
