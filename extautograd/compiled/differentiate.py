@@ -127,7 +127,7 @@ class CRoutine(Stored, kind="C routine"):
             run = worker.run(TAPED, integers, x, **vector)
             worker.rows_until_test -= len(x)
             is_due = self._was_refused or worker.rows_until_test < 0
-            # y may have been rounded to the tensor's dtype. The test also looks for kept state.
+            # Compare with plain C if y differs beyond its dtype, and now and again for kept state.
             if is_due or not ((y == run.y) | (y == run.y.astype(np.float32))).all():
                 self._require_same_values(run, worker, integers, x)
             has_nan = np.isnan(run.dy).any() or np.isnan(run.grad_x).any()
@@ -139,7 +139,7 @@ class CRoutine(Stored, kind="C routine"):
                 )
             tested = run.has_new_branch | run.has_tie | is_due
             if self.strict and x.size and tested.any():
-                walked = run.has_new_branch
+                walked = run.has_new_branch  # The rows that are also tested for stairs.
                 walked[:: math.ceil(len(x) / WALKED_ROWS)] |= is_due
                 worker.probes, probe = 0, partial(worker.run, PROBE, integers)
                 if fault := find_fault(probe, x[tested], walked[tested]):

@@ -78,6 +78,7 @@ def _shortcut(probe: Probe, x: Array, j: int, weights: Array, grad: Array) -> st
     steady = sides_agree & (abs(np.diff(slope, append=np.nan)) < gap / 10)
     steady &= gap > 10 * TOLERANCE * abs(slope)
     # Between two close kinks, the values at the nearest of these still show the inner slope.
+    # So the values must confirm the slope there, as well as at some distance.
     k, roundoff = steady.argmax(), ROUNDOFF * run.epsilon[0] * (abs(run.y[0]) @ weights) / width
     is_borne_out = (steady & (miss < np.fmin(gap, abs(slope)) / 20)).any()
     if not (is_borne_out and miss[k] < gap[k] / 20 + roundoff[k]):
@@ -106,7 +107,7 @@ class _Intervals(NamedTuple):
 
 
 def _walk(probe: Probe, x: Array, direction: Array, at: Array, from_first: bool) -> _Intervals:
-    """The intervals that end at `x + at[1:] * direction`, from the first point or the last."""
+    """The intervals that end at `x + at[1:] * direction`, each from `at[0]` or the point before."""
     run = probe(x + at[:, None] * direction, dx=np.tile(direction, (len(at), 1)))
     starts = slice(1 if from_first else -1)
     width, size = (at[1:] - at[starts])[:, None], np.fmax.reduce(abs(run.y))

@@ -33,10 +33,13 @@ _ADVICE = {
     ),
     r"(?i)complex|tgmath": "Write the real and imaginary parts as two doubles, and include math.h.",
     r"true>\W* to": "Cast the result of `?:` to its integer type, as in `(int)(c ? x : 0)`.",
-    r"designat|temporary array": "Declare a variable, and give its fields or entries in order.",
+    r"designat|temporary array": "Declare a variable, and give all its entries, in order.",
     r"jump": "Declare that variable above the goto or the switch, or in a { block } of its own.",
     r"too many arg|conflicting": "Declare that function with the types of its parameters.",
-    r"double[^;=]*[\])]\[": "Pass the array as `double *a`, and index it as `a[i * m + j]`.",
+    r"double[^;=]*[\])]\[|parameter outside function": (
+        "Pass the array as `double *a`, and index it as `a[i * m + j]`."
+    ),
+    r"(not |un)declared|incomplete": "Declare each struct or enum on its own, outside any struct.",
     r"": "Rewrite the line so that C++ accepts it too, or use compile_c with finite_difference.",
 }
 

@@ -8,7 +8,8 @@ import re
 from collections.abc import Sequence
 
 _MARKER = r"^#[^\n]*"  # The preprocessor's note of the file and line, or a pragma.
-_TOKEN = rf"""{_MARKER}|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[][(){{}},;?:]"""
+_LITERAL = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
+_TOKEN = rf"{_MARKER}|[][(){{}},;?:]"
 # A function's name, the names of its parameters, and their declarations before its body.
 _OLD_STYLE = (
     r"\b(?!if\b|while\b)(\w+)\s*\(([\w\s,]+)\)"
@@ -32,14 +33,19 @@ _REWRITES = {
     r"(?:\bconst\s+)?\bvoid\s*(?:const\s*)?\*(?!\s*\w+\s*,\s*\*)": "EXTAUTOGRAD_VOID_POINTER ",
     # A parameter such as `double a[n]` means the same as `double a[]`.
     r"([(,]\s*(?:(?!sizeof)\w+\s+)+\w+\s*)\[[^][\n]*\]": r"\1[]",
-    # In C, a variable of an enum is an int.
-    r"\b((?:(?:typedef|static|const)\s+)*)enum\b\s*\w*\s*(\{[^{}]*\})": r"enum \2; \1int ",
-    r"\benum\s+\w+": "int",
 }
+_ENUM = r"\b((?:(?:typedef|static|const)\s+)*)enum\b\s*(\w*)\s*(\{[^{}]*\})"
 
 
 def translate(texts: Sequence[str], routine: str) -> list[str]:
     """Each file as C++. The one that defines `routine` also tells the worker how to call it."""
+    literals: list[str] = []
+
+    def set_aside(literal: re.Match[str]) -> str:  # So that no rewrite can touch it.
+        literals.append(literal[0])
+        return f'"{len(literals) - 1}"'
+
+    texts = [re.sub(_LITERAL, set_aside, text) for text in texts]
     texts = [re.sub(_OLD_STYLE, _prototype, text) for text in texts]
     defined = [set(re.findall(_DEFINITION, text)) for text in texts]
     floating = [{a or b for a, b in re.findall(_FLOATING, text)} for text in texts]
@@ -47,16 +53,30 @@ def translate(texts: Sequence[str], routine: str) -> list[str]:
     home = next((k for k, names in enumerate(defined) if routine in names), 0)
     files = []
     for k, text in enumerate(texts):
-        text = re.sub(_BEFORE_CONSTANT, _exported, text)
+        text = _enums_as_integers(re.sub(_BEFORE_CONSTANT, _exported, text))
         for pattern, replacement in _REWRITES.items():
             text = re.sub(pattern, replacement, text)
         # With its new types a function needs a new name, or it could link to its plain version.
+        # One that the files define is their own. The tape supplies the others.
         names = dict.fromkeys(floating[k], "taped") | dict.fromkeys(own, "own")
         lines = [f"#define {name} {name}_{suffix}" for name, suffix in sorted(names.items())]
         lines += [_mark_conditionals(text), '# 1 "<entry>"']
         lines += [f"EXTAUTOGRAD_ROUTINE({routine})"] * (k == home)
         files.append("\n".join([_HEADER, *lines, "EXTAUTOGRAD_END_OF_C"]))
-    return files
+    return [re.sub(r'"(\d+)"', lambda number: literals[int(number[1])], file) for file in files]
+
+
+def _enums_as_integers(text: str) -> str:
+    """In C, a variable of an enum is an integer, which is unsigned unless a value is negative."""
+    types = {}
+
+    def definition(enum: re.Match[str]) -> str:
+        qualifiers, tag, values = enum.groups()
+        types[tag] = "int" if re.search("[-~]", values) else "unsigned"
+        return f"enum {values}; {qualifiers}{types[tag]} "
+
+    text = re.sub(_ENUM, definition, text)
+    return re.sub(r"\benum\s+(\w+)", lambda use: types.get(use[1], "int"), text)
 
 
 def _prototype(definition: re.Match[str]) -> str:

@@ -355,6 +355,7 @@ def test_several_files_headers_and_flags(tmp_path):
     [
         ("double _Complex z = x[0]; y[0] = z * z;", "two doubles"),
         ("int k = n > 1 ? x[0] : 0; y[0] = k;", r"\(int\)"),
+        ("struct { enum { WALL } kind; } s = {WALL}; y[0] = s.kind;", "outside any struct"),
         ("goto end; double t = x[0]; y[0] = t; end:;", "above the goto"),
     ],
 )
@@ -421,6 +422,14 @@ def test_a_fault_that_comes_on_a_later_call():
             gradient(f, leaf([2.00005, 0]))
 
 
+def test_an_iteration_that_later_starts_at_its_answer():
+    body = "while (fabs(y[0] - sin(y[0]) / 2 - x[0]) > 1e-13) y[0] = x[0] + sin(y[0]) / 2;"
+    f = ea.differentiate_c(routine(body), "f", outputs=1)
+    close(gradient(f, leaf([np.pi / 2 - 0.5])), [1], 1e-6)
+    with pytest.raises(RuntimeError, match=SPECIAL):
+        gradient(f, leaf([0]))
+
+
 # Each body is sound at its input, and does harm just beside it. With the gradient there.
 HARMFUL = {
     "static double t[1]; y[0] = x[0] + (t[(long)((x[0] - 2) * 1e18)] = x[0]);": ([2], [2]),
@@ -473,7 +482,8 @@ AS_WRITTEN = """
 long double unused(long double);
 static float fourth(float a) { return powf(sqrtf(a), 8.0f); }
 static double old_style(a, k) double a; int k; { return a * k; }
-enum colour { RED, GREEN };
+enum colour { RED, GREEN, BLUE };
+enum sign { MINUS = -1, PLUS = 1 };
 """
 # Each body, with its gradient at (1.5, 4).
 VALID = {
@@ -487,6 +497,11 @@ VALID = {
     "int q; y[0] = remquo(x[1], x[0], &q) * isgreater(x[1], x[0]); y[0] += q * x[1];": [-3, 4],
     "y[0] = old_style(x[0], 3);": [3, 0],
     "enum colour c = 0; c++; y[0] = x[c];": [0, 1],
+    "struct { enum colour c : 2; } s = {BLUE}; enum sign k = MINUS; y[0] = s.c * k * x[0];": [
+        -2,
+        0,
+    ],
+    'const char *s = "long double }"; const double k = strlen(s); y[0] = k * x[0];': [13, 0],
     "y[0] = x[0] > 1 ? x[1] : 0;": [0, 1],
 }
 

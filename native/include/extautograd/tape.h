@@ -35,7 +35,7 @@ struct Tape {
   unsigned first_id;  // Differs from run to run, so a Number from another run stands out.
 
   // What the checks want to know about a run.
-  bool has_new_branch;  // A comparison or a cast of the inputs had an outcome that no run had yet.
+  bool has_new_branch;  // A comparison or a cast of the inputs went as in no run before.
   bool has_tie;         // Two values that move apart were equal, or zero multiplied infinity.
   bool has_float;
 

@@ -21,11 +21,33 @@ bool Tape::grow() {
   return true;
 }
 
+// One outcome of one comparison or cast in the C.
+struct Branch {
+  bool is_known;
+  unsigned times, fewest;  // In this run, and in the last run for which it counted as new.
+};
+std::vector<Branch *> known_branches;
+
 [[gnu::noinline]] void Tape::note_branch(int outcome) {
-  static bool seen[1 << 22];  // Only the pages that get used take memory.
+  constexpr size_t kPlaces = 1 << 22;
+  static Branch branches[kPlaces];  // Only the pages that get used take memory.
   const uintptr_t place = reinterpret_cast<uintptr_t>(__builtin_return_address(0));
-  bool &known = seen[(2 * place + outcome) % sizeof seen];
-  if (!known) known = has_new_branch = true;
+  Branch &branch = branches[(2 * place + outcome) % kPlaces];
+  if (!branch.is_known) branch = {true, 0, UINT32_MAX}, known_branches.push_back(&branch);
+  branch.times++;
+}
+
+// Ends a run. A branch is new if no run took it before, or if this one took it half as often as
+// any, as an iteration does when it starts at its answer.
+inline bool took_new_branch() {
+  bool found = false;
+  for (Branch *branch : known_branches) {
+    if (branch->fewest && branch->times <= branch->fewest / 2) {
+      branch->fewest = branch->times, found = true;
+    }
+    branch->times = 0;
+  }
+  return found;
 }
 
 // One run of a routine with n inputs and m outputs, on the tape.
@@ -51,6 +73,7 @@ class Recording {
     std::vector<Number> inputs(n), outputs(m);
     for (int j = 0; j < n; j++) inputs[j] = Number::rounded(add_entry(x[j], 0, 0, 0, 0));
     f(inputs.data(), outputs.data());
+    tape.has_new_branch = took_new_branch();
     // Copies of the outputs come last, so that each has an entry of its own, at a known place.
     for (int i = 0; i < m; i++) {
       y[i] = add_entry(outputs[i].value, outputs[i].slope, outputs[i].id, 0, 0).value;
