@@ -26,13 +26,12 @@ def load_cpp(source: str) -> ctypes.CDLL:
     return load(build(source, "C++", [*_FLAGS, "-fno-semantic-interposition"]))
 
 
-def run_answer(answer: object, before: str, after: str) -> np.ndarray:
+def run_answer(answer: str, before: str, after: str) -> np.ndarray:
     """The numbers that `after` passes to `report`, in a program with the text `answer` inside.
 
     It runs as a child process, so that no answer can crash or hang the notebook's kernel.
     """
-    if not isinstance(answer, str):
-        raise Wrong(f"The answer should be source text in a string, not {type(answer).__name__}.")
+    require_text(answer)
     report = f'#include <stdio.h>\nvoid report(double x) {{ printf("\\n{_MARK}%.17g\\n", x); }}'
     parts = [report, before, '#line 1 "answer"', answer, '#line 1 "grader"', after]
     compiler = find_compiler("C++")
@@ -42,7 +41,7 @@ def run_answer(answer: object, before: str, after: str) -> np.ndarray:
         try:
             compiler.run([*_FLAGS, "-Werror=return-type", str(source), "-o", str(program)])
         except RuntimeError as error:
-            raise Wrong(_first_error(str(error))) from error
+            raise Wrong(first_error(str(error))) from error
         # A file, and not a pipe, or an endless loop that prints would fill this process's memory.
         with open(Path(folder, "output"), "w+", errors="replace") as output:
             try:
@@ -61,7 +60,13 @@ def run_answer(answer: object, before: str, after: str) -> np.ndarray:
     return np.array(numbers)
 
 
-def _first_error(output: str) -> str:
+def require_text(answer: object) -> None:
+    if not isinstance(answer, str):
+        raise Wrong(f"The answer should be source text in a string, not {type(answer).__name__}.")
+
+
+def first_error(output: str) -> str:
+    """A verdict from the output of a compiler, in whose source the answer has that name."""
     if own := re.search(r"^answer:(\d+):\d+: (?:fatal )?error: (.*)", output, re.M):
         return f"It does not compile.\n  line {own[1]}: {own[2]}"
     said = "".join(re.findall(r"error: (.*)", output)[:1])

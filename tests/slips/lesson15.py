@@ -14,6 +14,8 @@ SLIPS = [
     ("15.newton", {"u - (u": "u + (u"}, "sign is wrong"),
     ("15.newton", {" / (3 * u * u + 1)": ""}, "Divide the residual"),
     ("15.newton", {"u * u + 1)": "u * u)"}, "3 u^2 + 1"),
+    ("15.newton", {"double u = low;": "double u = lower;"}, "does not compile.\n  line 9: "),
+    ("15.newton", {"k++": "k += 0"}, "Look at its loops"),
     ("15.rules", {"a, 1 / b.value": "a, y / a.value"}, "at a = 0.0"),
     ("15.forwards", {"range(1 + len(dx), ": "range(4, "}, "should be"),
 ]

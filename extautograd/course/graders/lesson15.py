@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
+from extautograd.compiled.compile_error import CompileError, RoutineError
+from extautograd.compiled.differentiate import differentiate_c
 from extautograd.core.arrays import to_array
 from extautograd.course.hints import Wrong, draw, expect
-from extautograd.course.plain_cpp import run_answer
+from extautograd.course.plain_cpp import SECONDS, first_error, require_text, run_answer
 
 # The lesson's Number, but with both slopes carried forwards, so that it needs no sweep.
 _NUMBER = """
@@ -33,16 +36,18 @@ int main() {
   }
 }
 """
-_TRY_ROOT = """
-#undef double
-extautograd::detail::Routine extautograd::detail::routine() { return f; }
-int main() {
-  std::vector<char> memory(10000 * extautograd::kBytesPerEntry);
-  for (double x : {%s}) {
-    double y, one = 1, slope = NAN;
-    taped_rows(1, 1, 1, &x, &y, 1, &one, &slope, nullptr, &y, memory.data(), 10000);
-    report(y), report(slope);
-  }
+# The answer runs in differentiate_c's own process, which the alarm ends if it loops.
+_TIMED = """
+#include <math.h>
+#include <stdio.h>
+#include <unistd.h>
+#line 1 "answer"
+%s
+#line 1 "grader"
+void timed(int n, const double *x, double *y) {
+  freopen("/dev/null", "w", stdout), alarm(%d);
+  f(n, x, y);
+  alarm(0);
 }
 """
 
@@ -98,9 +103,16 @@ def _forwards_on(answer: Callable[..., Any], inputs: int, later: list[tuple[int,
 
 def newton(answer: str) -> None:
     u = np.array([-1.3, 0.4, 2.1])
-    inputs = ", ".join(map(str, u**3 + u))
-    before = "#include <extautograd/detail/taped_c.h>"
-    roots, slopes = run_answer(answer, before, _TRY_ROOT % inputs).reshape(-1, 2).T
+    require_text(answer)
+    try:
+        f = differentiate_c(_TIMED % (answer, SECONDS), "timed", outputs=1, strict=False)
+        x = torch.from_numpy(u**3 + u)[:, None]
+        roots, slopes = (to_array(v)[:, 0] for v in torch.func.jvp(f, (x,), (torch.ones_like(x),)))
+    except CompileError as error:
+        raise Wrong(first_error(str(error))) from error
+    except RoutineError as error:
+        looped = f"It was still running after {SECONDS} s. Look at its loops."
+        raise Wrong(looped if "Alarm" in str(error) else str(error)) from error
     expect("The root", roots, u)
     want = 1 / (3 * u**2 + 1)
     mistakes = {
