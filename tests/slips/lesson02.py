@@ -14,7 +14,7 @@ SLIPS = [
     ("02.cube", {"(x,) =": "x ="}, "saved_tensors is a tuple"),
     ("02.matmul", {"b.T": "b"}, "shapes do not fit"),
     ("02.matmul", {"grad_y @ b.T, a.T @ grad_y": "a.T @ grad_y, grad_y @ b.T"}, "in their order"),
-    ("02.matmul", {"a.T @ grad_y": "None"}, "returned None for an input"),
+    ("02.matmul", {"a.T @ grad_y": "None"}, "None where b needs"),
     ("02.reciprocal", {"return y": "return 1 / z"}, "the very tensor that forward returns"),
     ("02.reciprocal", {"slope.conj()": "slope"}, "conjugate is missing"),
     ("02.reciprocal", {"grad_y * slope.conj()": "(grad_y * slope).conj()"}, "slope alone"),

@@ -73,8 +73,9 @@ def _causes(comparison: Comparison) -> Iterator[str]:
         if cut.operation != "unreached":
             line = f"line {cut.lineno}, `{cut.source}`"
             yield f"The graph is cut by {cut.operation} at {line}. {cut.remedy}"
-    yield from _odd_returns(function)
-    if not comparison.gradients[:, own].any():
+    gets_nothing = not comparison.gradients[:, own].any()
+    yield from _odd_returns(function, name if gets_nothing else "an input")
+    if gets_nothing:
         yield f"The graph is cut, or backward returns 0: {name} gets no gradient at all."
     factor = got[measured] @ want / (want @ want)
     # One number is always some factor times another, so there the factor must be whole.
@@ -101,7 +102,7 @@ def _corrections(comparison: Comparison, which: int) -> Iterator[tuple[str, Tens
             yield f"The gradients of {function.names[which]} and {name} are swapped.", swapped
 
 
-def _odd_returns(function: FlatFunction) -> Iterator[str]:
+def _odd_returns(function: FlatFunction, name: str) -> Iterator[str]:
     """What autograd accepts from a backward in silence: None, and a shape that it can sum."""
     run, calls = ForwardPass(function), []
     for node in filter(is_custom, nodes(run.outputs)):
@@ -110,7 +111,7 @@ def _odd_returns(function: FlatFunction) -> Iterator[str]:
     for node, results, grads in calls:
         kept = [r for r, (parent, _) in zip(results, node.next_functions, strict=True) if parent]
         if any(result is None for result in kept):
-            yield f"{node.name()} returned None for an input that needs a gradient, so it gets 0."
+            yield f"{node.name()} returned None where {name} needs a gradient. That counts as 0."
         # Hooks see only the sum, so call it again. It may need the engine, and then raises.
         with suppress(Exception), torch.no_grad():
             returned = compress(as_tuple(node.apply(*grads)), node.needs_input_grad)
