@@ -21,7 +21,7 @@ from extautograd.compiled.c import build_c
 from extautograd.compiled.cache import Source, as_file, source_file, split_flags
 from extautograd.compiled.compile_error import RoutineError
 from extautograd.compiled.tape_check import find_fault
-from extautograd.compiled.taped_build import build_taped
+from extautograd.compiled.taped_build import NO_FUSING, build_taped
 from extautograd.compiled.worker import PLAIN, PROBE, REPEATED, SIZES_ADVICE, TAPED, Run, Worker
 from extautograd.core.external import external
 from extautograd.core.stored import Stored
@@ -75,8 +75,7 @@ class CRoutine(Stored, kind="C routine"):
     ) -> None:
         self._arguments = {"source": source, "name": name, "outputs": outputs, "flags": flags}
         self.__name__, self.outputs, self.strict = name, outputs, strict
-        # Both builds must round alike, so neither may fuse a product with a sum.
-        plain = build_c(source, ["-ffp-contract=off", *flags])
+        plain = build_c(source, [NO_FUSING, *flags])
         others = [Path(flag).absolute() for flag in flags if flag.endswith((".c", ".C"))]
         worker, taped = build_taped([as_file(source, "C"), *others], name, flags)
         self._start = partial(Worker, [worker, plain, taped], name, outputs)

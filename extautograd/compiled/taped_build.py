@@ -14,8 +14,8 @@ from extautograd.compiled.compiler import find_compiler
 from extautograd.compiled.translate import translate
 from extautograd.resources import NATIVE
 
-# Both builds must round alike, so neither may fuse a product with a sum.
-_SHARED = ["-std=gnu++17", "-ffp-contract=off", "-fno-math-errno", f"-I{NATIVE}/include"]
+NO_FUSING = "-ffp-contract=off"  # Both builds must round alike, so neither may fuse a * b + c.
+_SHARED = ["-std=gnu++17", NO_FUSING, "-fno-math-errno", f"-I{NATIVE}/include"]
 # Accept what C allows and C++ only frowns on. The plain build has shown the warnings.
 _FLAGS = ["-w", "-fpermissive", "-Wno-narrowing", "-fno-operator-names", "-fno-strict-aliasing"]
 # Drop the functions that the routine never calls, and refuse a missing one that it does call.

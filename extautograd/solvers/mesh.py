@@ -137,7 +137,7 @@ class Mesh:
 
 
 def first_mesh(call: RatesCall, x: Sequence[Tensor], steps: np.ndarray, states: Any) -> Mesh:
-    """The output times, and every second of the solver's `steps`, which halving restores."""
+    """The output times, an even grid, and every second of the solver's `steps`."""
     t = to_array(x[0])
     grid = np.linspace(t[0], t[-1], FEWEST_STEPS + 1)[1:-1]  # For what the path does not show.
     times = np.r_[t, grid, steps[(steps > t.min()) & (steps < t.max())][1::2]]

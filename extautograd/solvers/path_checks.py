@@ -65,10 +65,11 @@ def find_switch(mesh: Mesh, moving: Sequence[bool]) -> float | None:
     if moving[0] and dragged.any():
         return float(t[dragged][0, 0])
     # Elsewhere a switch at a fixed time is harmless. Any other leaves its bracket when nudged.
-    nudges = {0: STATE_NUDGE * shaken(mesh.sizes)}
-    for i in (i for i in range(2, len(x)) if moving[i]):
-        nudges[i + 1] = ARGUMENT_NUDGE * shaken(x[i].where(x[i] != 0, 1))
     jump, point = call.slopes(t, y, x).diff(dim=1)[:, 0], [y, *x]
+    nudges = {0: STATE_NUDGE * shaken(mesh.sizes)}
+    for i, argument in enumerate(x[2:], start=3):  # In `point`, they follow y, t and y0.
+        if moving[i - 1]:
+            nudges[i] = ARGUMENT_NUDGE * shaken(argument.where(argument != 0, 1))
     for (i, nudge), sign in product(nudges.items(), (1, -1)):
         nudged = [*point[:i], point[i] + sign * nudge, *point[i + 1 :]]
         change = call.slopes(t, nudged[0], nudged[1:]).diff(dim=1)[:, 0] - jump

@@ -78,6 +78,11 @@ extern Tape tape;
   if (a.value == b.value && (a.id != b.id || (a.id && a.slope != b.slope))) tape.has_tie = true;
 }
 
+// For a result that jumps with a, as floor's does.
+[[gnu::always_inline]] inline void note_jump(Dual a) {
+  if (a.id) tape.note_branch(0);
+}
+
 // A comparison sees only values, so the tape holds the branch that was taken.
 [[gnu::always_inline]] inline bool compared(Dual a, Dual b, bool outcome) {
   if (a.id | b.id) note_tie(a, b), tape.note_branch(outcome);
@@ -140,7 +145,7 @@ struct Real : Dual {
   template <class T>
   [[gnu::always_inline]] constexpr T to_integer() const {
     if (id && std::is_same_v<T, bool>) return static_cast<T>(*this != 0);
-    if (id) tape.note_branch(0);
+    note_jump(*this);
     return static_cast<T>(value);
   }
 

@@ -71,11 +71,6 @@ inline double digamma(double x) {
   return log(x) - 0.5 / x - series;
 }
 
-// For a result that jumps with a, as floor's does.
-[[gnu::always_inline]] inline void note_jump(Dual a) {
-  if (a.id) tape.note_branch(0);
-}
-
 }  // namespace extautograd
 
 #ifdef __clang__

@@ -58,7 +58,7 @@ struct VoidPointer {
 template <class T>
 auto printed(T argument) {
   if constexpr (std::is_base_of_v<Dual, T>) {
-    if (argument.id) tape.note_branch(0);
+    note_jump(argument);
     return argument.value;
   } else {
     return argument;
